@@ -1,0 +1,20 @@
+# make bench                                                  everything, and the docs' tables and chart
+# make bench BENCH_ARGS="--only grid-hdf5 --contenders limit"  a part
+PYTHON ?= python3
+BENCH_VENV ?= .venv-bench
+BENCH_ARGS ?= --json .bench-data/results.json --write-docs
+
+.PHONY: bench
+bench: $(BENCH_VENV)/.project ## Measure datapipe against its peers
+	$(BENCH_VENV)/bin/python -m benchmarks.run $(BENCH_ARGS)
+
+# The peers get a venv of their own: PhysicsNeMo needs the CUDA build of torch, and the-well pins an old fsspec.
+$(BENCH_VENV)/.peers: benchmarks/requirements.txt
+	test -x $(BENCH_VENV)/bin/python || $(PYTHON) -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/python -m pip install -r benchmarks/requirements.txt
+	$(BENCH_VENV)/bin/python -m pip install --no-deps the-well litdata
+	touch $@
+
+$(BENCH_VENV)/.project: $(BENCH_VENV)/.peers pyproject.toml
+	$(BENCH_VENV)/bin/python -m pip install -e .
+	touch $@

@@ -1,0 +1,152 @@
+"""Turn saved results into Markdown tables and a chart."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.spec import Target
+from benchmarks.workloads import FURTHER, HEADLINE, WORKLOADS
+
+Results = dict[str, Any]
+Row = dict[str, dict[str, Any]]
+START, END = "<!-- bench:start -->", "<!-- bench:end -->"
+
+
+def _role(name: str) -> str:
+    family = name.split("-")[0]
+    return family if family in ("datapipe", "limit") else "peer"
+
+
+def _fastest(row: Row, names: Iterable[str]) -> tuple[float, str]:
+    """The best rate among these contenders and who reached it; 0 if none has one."""
+    return max(((max(row[name]["rates"]), name) for name in names if "rates" in row.get(name, {})), default=(0, ""))
+
+
+def _sides(row: Row) -> list[tuple[float, str]]:
+    """The fastest PhysicsNeMo, peer and limit."""
+    return [
+        _fastest(row, (name for name in row if name.startswith("physicsnemo"))),
+        _fastest(row, (name for name in row if _role(name) == "peer")),
+        _fastest(row, (name for name in row if _role(name) == "limit")),
+    ]
+
+
+def _rate(result: dict[str, Any] | None) -> str:
+    if result is None:
+        return "-"
+    if "error" in result:
+        return "failed"
+    best, worst = max(result["rates"]), min(result["rates"])
+    return f"{best:,.0f} ({1 - worst / best:.0%})"
+
+
+def _failure(error: str) -> str:
+    return "failed: " + " ".join(error.replace("|", "/").split())[:200]
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *lines))
+
+
+def _title(name: str, target: Target) -> str:
+    return WORKLOADS[name].title + (", DaliLoader" if target.contender == "datapipe-dali" else "")
+
+
+def _verdict(name: str, row: Row, target: Target) -> str:
+    rate, _ = _fastest(row, [target.contender])
+    _, (peer, _), (limit, _) = _sides(row)
+    goals = [(goal, other) for goal, other in ((target.peer, peer), (target.limit, limit)) if goal]
+    if not rate or not all(other for _, other in goals):
+        return "-"
+    verdict = "yes" if all(rate >= goal * other for goal, other in goals) else "**no**"
+    if any("rates" not in row.get(contender, {}) for contender in WORKLOADS[name].contenders):
+        verdict += " (contenders missing)"
+    if len({result["run"] for result in row.values()}) > 1:
+        verdict += " (separate runs)"
+    return verdict
+
+
+def _summary(name: str, row: Row, target: Target) -> list[str]:
+    rate, _ = _fastest(row, [target.contender])
+    (nemo, _), (peer, who), (limit, _) = _sides(row)
+    goals = [f"{target.peer:g}x"] if target.peer else []
+    goals += [f"{target.limit:.0%}"] if target.limit else []
+    return [
+        _title(name, target),
+        _rate(row.get(target.contender)),
+        *([f"{nemo:,.0f}" if nemo else "-"] if name in HEADLINE else []),
+        f"{peer:,.0f} {who}" if peer else "-",
+        f"{limit:,.0f}" if limit else "-",
+        f"{rate / peer:.2f}x" if rate and peer else "-",
+        f"{rate / limit:.0%}" if rate and limit else "-",
+        ", ".join(goals),
+        _verdict(name, row, target),
+    ]
+
+
+def _claims(name: str, result: dict[str, Any]) -> Iterable[list[str]]:
+    if "error" in result:
+        yield [name, _failure(result["error"]), "", ""]
+    for figure in result.get("figures", []):
+        value, unit, bound = figure["value"], figure["unit"], figure["at_most"]
+        goal = [f"at most {bound:g} {unit}", "yes" if value <= bound else "**no**"] if bound else ["", ""]
+        yield [figure["what"], f"{value:,.2f} {unit}", *goal]
+
+
+def tables(results: Results) -> str:
+    rows = {name: results["workloads"][name] for name in WORKLOADS if name in results["workloads"]}
+    parts = [
+        f"{results['machine']}. Samples a second, best of three windows of {results['seconds']:g} s. "
+        "In brackets, the spread: how far the worst window fell below the best."
+    ]
+    for title, group, nemo in (("Headline", HEADLINE, ["PhysicsNeMo"]), ("Further workloads", FURTHER, [])):
+        header = ["Workload", "datapipe", *nemo, "Fastest peer", "Limit", "x peer", "Share of limit", "Target", "Met"]
+        if lines := [_summary(name, rows[name], t) for name in group if name in rows for t in group[name].targets]:
+            parts += [f"### {title}", _table(header, lines)]
+    if lines := [line for name, result in results["scale"].items() for line in _claims(name, result)]:
+        parts += ["### Scale", _table(["Measure", "Figure", "Target", "Met"], lines)]
+    if lines := [[WORKLOADS[name].title, _everyone(row)] for name, row in rows.items()]:
+        parts += ["### Every contender", _table(["Workload", "Samples a second (spread)"], lines)]
+    parts.append("Versions: " + ", ".join(f"{name} {version}" for name, version in results["versions"].items()) + ".")
+    return "\n\n".join(parts)
+
+
+def _everyone(row: Row) -> str:
+    return "; ".join(f"{name} {_failure(r['error']) if 'error' in r else _rate(r)}" for name, r in row.items())
+
+
+def chart(results: Results, path: Path) -> None:
+    """A panel a headline row, each on its own linear scale, so that bar lengths are the ratios."""
+    from matplotlib.figure import Figure
+
+    rows = {name: results["workloads"][name] for name in HEADLINE if name in results["workloads"]}
+    if not rows:
+        return
+    lines = (len(rows) + 1) // 2
+    figure = Figure(figsize=(11, 0.5 + 1.6 * lines), layout="constrained")
+    figure.suptitle(f"Samples a second (longer is better). {results['machine']}", fontsize=10)
+    for number, (name, row) in enumerate(rows.items(), 1):
+        nemo, peer, limit = _sides(row)
+        bars = {who: (_fastest(row, [who])[0], "#1f6fd0") for who in row if _role(who) == "datapipe"}
+        bars["PhysicsNeMo"] = (nemo[0], "#8a8f98")
+        bars[f"fastest peer: {peer[1].split('-')[0]}"] = (peer[0], "#e08a1e")
+        bars["limit: a bare loop"] = (limit[0], "#d3d6db")
+        bars = {label: bar for label, bar in bars.items() if bar[0]}
+        axes = figure.add_subplot(lines, 2, number)
+        drawn = axes.barh(list(bars), [rate for rate, _ in bars.values()], color=[color for _, color in bars.values()])
+        axes.bar_label(drawn, fmt="{:,.0f}", padding=3, fontsize=9)
+        axes.set_title(HEADLINE[name].title, loc="left", fontsize=11, fontweight="bold")
+        axes.set(xticks=[], xmargin=0.18)
+        axes.invert_yaxis()
+        axes.tick_params(length=0, labelsize=9)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=130)
+
+
+def write_docs(results: Results, page: Path) -> None:
+    """Replace the marked part of `page`, and draw the chart beside it."""
+    text = page.read_text() if page.exists() else ""
+    if START not in text or END not in text:
+        raise SystemExit(f"{page} needs the lines {START} and {END}. Add them, then run again with --render.")
+    page.write_text(f"{text.partition(START)[0]}{START}\n\n{tables(results)}\n\n{END}{text.partition(END)[2]}")
+    chart(results, page.with_suffix(".png"))

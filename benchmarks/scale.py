@@ -1,0 +1,142 @@
+"""The scale claims. Each returns figures: what was measured, its value and unit, and its upper bound if it has one."""
+
+import ctypes
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import data, ours
+from benchmarks.measure import epochs, forked, prepare, steady, warm
+from benchmarks.spec import Job
+
+Figure = dict[str, Any]
+SAME_COST = 1.2
+
+
+def _figure(what: str, value: float, unit: str, at_most: float | None = None) -> Figure:
+    return {"what": what, "value": value, "unit": unit, "at_most": at_most}
+
+
+def _anonymous_megabytes() -> float:
+    """Memory that this process holds and no file backs."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1000
+
+
+def _cost(source: Any, batch: int, seconds: float, options: dict[str, Any]) -> tuple[float, float]:
+    before = _anonymous_megabytes()
+    reader = ours.reader("HDF5Reader", source, **options)
+    job = Job("", len(reader), batch)
+    batches = epochs(ours.loader(reader, batch), job)
+    for _ in islice(batches, job.steps):
+        pass
+    return 1e6 / max(steady([batches], job, seconds, settle=1)), _anonymous_megabytes() - before
+
+
+def _tenfold(sources: dict[str, Any], batch: int, seconds: float, **options: Any) -> list[Figure]:
+    """The cost and the memory for a small source and for one ten times its size."""
+    small, large = sources
+    cost, memory = {}, {}
+    for name, source in sources.items():
+        cost[name], memory[name] = forked(partial(_cost, source, batch, seconds, options))
+    return [
+        *(_figure(f"cost a sample, {name}", cost[name], "µs") for name in sources),
+        _figure(f"cost a sample, {large} over {small}", cost[large] / cost[small], "x", SAME_COST),
+        *(_figure(f"anonymous memory, {name}", memory[name], "MB") for name in sources),
+    ]
+
+
+def _ready(root: Path, name: str) -> Path:
+    warm(prepare(root, name))
+    return root / name
+
+
+def more_samples(root: Path, seconds: float) -> list[Figure]:
+    sources = {"50,000 samples": _ready(root, "tiles-50k.h5"), "500,000 samples": _ready(root, "tiles-500k.h5")}
+    return _tenfold(sources, 250, seconds)
+
+
+def more_files(root: Path, seconds: float) -> list[Figure]:
+    files = sorted(_ready(root, "grid-small").iterdir())
+    return _tenfold({"1,000 files": files[:1000], "10,000 files": files}, 50, seconds)
+
+
+def more_points(root: Path, seconds: float) -> list[Figure]:
+    sources = {"a block of 1M points": _ready(root, "points-hdf5"), "a block of 10M": _ready(root, "points-large")}
+    return _tenfold(sources, 2, seconds, coordinated_subsampling=ours.subsampling(method="block"))
+
+
+def epoch_start(root: Path, seconds: float) -> list[Figure]:
+    path = _ready(root, "grid.h5")
+
+    def waits(step: float) -> tuple[float, float]:
+        loader, first, later = ours.loader(ours.reader("HDF5Reader", path), 64), [], []
+        for _ in range(8):
+            seen, start = [], time.perf_counter()
+            for _ in loader:
+                seen.append(time.perf_counter() - start)
+                if step:
+                    time.sleep(step)
+                start = time.perf_counter()
+            first.append(seen[0])
+            later.append(statistics.mean(seen[1:]))
+        return 1e3 * statistics.median(first[1:]), 1e3 * statistics.median(later[1:])
+
+    figures = []
+    for step, label in ((0, "no training step"), (0.002, "a 2 ms step")):
+        first, later = forked(partial(waits, step))
+        figures.append(_figure(f"wait for an epoch's first batch, {label}", first, "ms"))
+        figures.append(_figure(f"wait for a later batch, {label}", later, "ms"))
+    return figures
+
+
+def import_time(root: Path, seconds: float) -> list[Figure]:
+    code = "import time, torch, tensordict; t = time.perf_counter(); import datapipe; print(time.perf_counter() - t)"
+
+    def best() -> float:
+        return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
+
+    return [_figure("import datapipe, after torch and tensordict", forked(best), "s", 0.3)]
+
+
+def huge_plan(root: Path, seconds: float) -> list[Figure]:
+    row = {"u": np.zeros(data.GRID[1:], np.float32)}
+
+    def first_batch(state: Any) -> tuple[float, float, Any]:
+        reader = ours.custom_reader(lambda path, index: row, Job("", 10_000_000, 64))
+        before, start = _anonymous_megabytes(), time.perf_counter()
+        loader = ours.loader(reader, 64)
+        if state:
+            loader.load_state_dict(state)
+        batches = iter(loader)
+        next(batches)
+        elapsed, memory = time.perf_counter() - start, _anonymous_megabytes() - before
+        for _ in islice(batches, 100):
+            pass
+        return 1e3 * elapsed, memory, loader.state_dict()
+
+    figures, state = [], None
+    for when in ("at an epoch's start", "on resume"):
+        elapsed, memory, state = forked(partial(first_batch, state))
+        figures.append(_figure(f"first batch of 10M samples, {when}", elapsed, "ms"))
+        figures.append(_figure(f"anonymous memory for 10M samples, {when}", memory, "MB"))
+    return figures
+
+
+CLAIMS: dict[str, Callable[[Path, float], list[Figure]]] = {
+    "more-samples": more_samples,
+    "more-files": more_files,
+    "more-points": more_points,
+    "epoch-start": epoch_start,
+    "import": import_time,
+    "huge-plan": huge_plan,
+}
