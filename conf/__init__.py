@@ -1,0 +1,1 @@
+"""Hydra config groups. Add `pkg://datapipe.conf` to an app's `hydra.searchpath` to use them."""

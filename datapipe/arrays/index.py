@@ -1,0 +1,90 @@
+"""The numbering of samples over all files."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from datapipe.arrays.timeline import Times, gaps
+from datapipe.errors import DataError
+from datapipe.selection import TimeWindow
+
+
+class Spots(NamedTuple):
+    """Where samples, or frames of samples, are stored. Each array has one entry for each."""
+
+    files: np.ndarray
+    rows: np.ndarray
+    times: np.ndarray | None = None
+
+
+def _offsets(counts: Sequence[int] | np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
+
+
+class SampleIndex:
+    """Samples lie in files, `rows` in each."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self.rows = self.blocks = rows
+        self._offsets = _offsets(rows)
+        self.size = int(self._offsets[-1])
+
+    def locate(self, indices: np.ndarray) -> Spots:
+        """The spot of each sample or, for a window, of its first frame."""
+        files = self._offsets.searchsorted(indices, side="right") - 1
+        return Spots(files, indices - self._offsets[files])
+
+
+class WindowIndex(SampleIndex):
+    """Samples are windows. A series is a file, or all files joined in time, and has `rows` trajectories.
+
+    Attributes:
+        frames: The number of time steps in each file.
+        starts: For each series, the first frame of each window of a trajectory.
+    """
+
+    def __init__(self, rows: np.ndarray, frames: np.ndarray, times: list[Times | None], window: TimeWindow) -> None:
+        joined = window.across_files
+        lengths = [int(frames.sum())] if joined else frames.tolist()
+        breaks = gaps([times] if joined else [[each] for each in times], window)
+        self.window, self.frames, self.lengths = window, frames, lengths
+        self.starts = [_window_starts(length, gap, window) for length, gap in zip(lengths, breaks, strict=True)]
+        self._counts = np.array([len(starts) for starts in self.starts])
+        super().__init__(rows[: len(lengths)] * self._counts)
+        self.rows = rows
+        if not self.size:
+            raise DataError(
+                f"a window spans {window.span} time steps, but no trajectory has that many without a gap (the longest "
+                f"has {max(lengths)} in all). Shorten the window, check its axis, or pass across_files=True."
+            )
+        # Frames are numbered through all files, so that a window within a file and one across files look alike.
+        self._frame_offsets = _offsets(frames)
+        self._all_starts = np.concatenate([starts + self._frame_offsets[s] for s, starts in enumerate(self.starts)])
+        self._start_offsets = _offsets(self._counts)
+        self._steps = list(window.offsets().values())
+
+    def _first_frames(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        series, within, _ = super().locate(indices)
+        rows, windows = np.divmod(within, self._counts[series])
+        return rows, self._all_starts[self._start_offsets[series] + windows]
+
+    def _spots(self, rows: np.ndarray, frames: np.ndarray) -> Spots:
+        files = self._frame_offsets.searchsorted(frames, side="right") - 1
+        return Spots(files, rows, frames - self._frame_offsets[files])
+
+    def locate(self, indices: np.ndarray) -> Spots:
+        return self._spots(*self._first_frames(indices))
+
+    def locate_frames(self, indices: np.ndarray, samples: np.ndarray, steps: np.ndarray) -> Spots:
+        """The spots of the frames that lie `steps` after the start of windows `indices[samples]`."""
+        rows, first = self._first_frames(indices)
+        return self._spots(rows[samples], first[samples] + steps)
+
+
+def _window_starts(length: int, gap_after: np.ndarray | None, window: TimeWindow) -> np.ndarray:
+    starts = np.arange(0, length - window.span + 1, window.stride)
+    if gap_after is None:
+        return starts
+    gaps_before = _offsets(gap_after)
+    return starts[gaps_before[starts + window.span - 1] == gaps_before[starts]]

@@ -1,0 +1,244 @@
+"""The reader that all array formats share."""
+
+import inspect
+import warnings
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from datapipe.arrays.catalog import Catalog, blaming
+from datapipe.arrays.fields import locate_axis, sort_out
+from datapipe.arrays.index import SampleIndex, WindowIndex
+from datapipe.arrays.layout import Layout, Reading
+from datapipe.arrays.reading import read_samples
+from datapipe.arrays.source import Source
+from datapipe.arrays.timeline import times_of
+from datapipe.errors import DataError, listing
+from datapipe.formats import reader_class
+from datapipe.keys import Key, flatten, name_of, names_of
+from datapipe.memory import as_tensor
+from datapipe.options import axis_or_name, check_names, flag, plain, settings
+from datapipe.reader import BatchRequest, Reader
+from datapipe.rng import BatchKeys
+from datapipe.samples import BaseReader, Metadata
+from datapipe.selection import Crop, TimeWindow
+from datapipe.storage.discovery import find_files
+from datapipe.storage.location import Location
+
+_WASTE_TO_WARN_OF = 10
+
+
+class ArrayReader(Reader):
+    """Reads files of named arrays. A format defines `_open_source` and `extensions`.
+
+    Args:
+        path: A file or store, a folder, a glob, a brace range, a list or a URL. A dict of these joins the files of
+            its values, in order, with each one's fields under its key.
+        fields: The arrays, groups and attributes to load. The default is every array.
+        file_pattern: A glob that chooses among a folder's files.
+        sample_axis: The axis or dimension along which samples lie, or None if each file is one sample. "auto" is 0 for
+            one file or store, and None otherwise.
+        static_fields: Fields without the sample axis, which come whole with every sample.
+        default_values: What stands in for a field in a file that lacks it.
+        time_window: Make samples of consecutive time steps.
+        crop: Read only a patch of each sample.
+        decode_cf: Apply CF scale, offset, fill and sign. None is on for NetCDF and Zarr with named dimensions.
+        storage_options: For fsspec, when `path` is a URL.
+        **reader_options: As for `Reader`.
+    """
+
+    thread_safe = True
+    _fresh_samples = True
+
+    def __init__(
+        self,
+        path: Any,
+        *,
+        fields: Sequence[Key] | None = None,
+        file_pattern: str | None = None,
+        sample_axis: int | str | None = "auto",
+        static_fields: Sequence[Key] = (),
+        default_values: Mapping[str, Any] | None = None,
+        time_window: TimeWindow | Mapping[str, Any] | None = None,
+        crop: Crop | Mapping[str, Any] | None = None,
+        decode_cf: bool | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        **reader_options: Any,
+    ) -> None:
+        check_names(type(self).__name__, reader_options, self._option_names())
+        super().__init__(**reader_options)
+        defaults = flatten(plain(default_values) or {})
+        reading = Reading(
+            fields=None if fields is None else names_of(fields),
+            sample_axis=None if sample_axis is None else axis_or_name("sample_axis", sample_axis),
+            static_fields=names_of(static_fields or ()),
+            defaults={name: as_tensor(value, name).numpy().copy() for name, value in defaults.items()},
+            window=None if time_window is None else settings(TimeWindow, time_window, "time_window"),
+            crop=None if crop is None else settings(Crop, crop, "crop"),
+            subsampling=self._subsampling,
+            decode_cf=None if decode_cf is None else flag("decode_cf", decode_cf),
+        )
+        _check(reading)
+        parts, single = self._find(plain(path), file_pattern, storage_options)
+        self._catalog = Catalog(parts, self._open_part, reading)
+        if reading.sample_axis == "auto":
+            reading.sample_axis = 0 if single and not self._is_one_trajectory() else None
+        first = self._catalog.entry(0, strict=True)
+        self._field_names = _field_names(first.layout, reading)
+        self._index = self._number_samples()
+        _warn_of_waste(first.layout, reading, first.place)
+        self._release()
+
+    @abstractmethod
+    def _open_source(self, location: Location) -> Source:
+        """Describe one file without reading its arrays."""
+
+    @classmethod
+    def _option_names(cls) -> set[str]:
+        initialisers = [vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)]
+        parameters = [p for init in initialisers[:-1] for p in inspect.signature(init).parameters.values()]
+        own = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+        return own | (inspect.signature(BaseReader.__init__).parameters.keys() - {"self"})
+
+    def _find(self, path: Any, pattern: str | None, storage: Any) -> tuple[dict[str, list[Location]], bool]:
+        self._other_formats: dict[str, ArrayReader] = {}
+        if not isinstance(path, dict):
+            locations, single = find_files(path, self.extensions, self.markers, pattern, storage)
+            return {"": locations}, single
+        parts, singles = {}, []
+        for key, part in path.items():
+            kind = reader_class(part, pattern, storage, prefer=type(self))
+            if not issubclass(kind, ArrayReader):
+                raise DataError(f"path[{key!r}] is read by {kind.__name__}, and only array formats can be joined.")
+            if not isinstance(self, kind):
+                # Only its `_open_source` is used, with the format's default options.
+                self._other_formats[name_of(key)] = kind.__new__(kind)
+            parts[name_of(key)], single = find_files(part, kind.extensions, kind.markers, pattern, storage)
+            singles.append(single)
+        if len({len(locations) for locations in parts.values()}) != 1:
+            counts = listing(f"{key}: {len(locations)}" for key, locations in parts.items())
+            raise DataError(f"The parts of path pair up file by file, but their numbers of files differ ({counts}).")
+        return parts, all(singles)
+
+    def _open_part(self, label: str, location: Location) -> Source:
+        return self._other_formats.get(label, self)._open_source(location)
+
+    def _is_one_trajectory(self) -> bool:
+        """Whether time runs along axis 0, where "auto" would otherwise look for samples."""
+        reading = self._catalog.reading
+        if reading.window is None or reading.window.axis is None:
+            return False
+        source = self._catalog.source(0)
+        with blaming(self._catalog.place(0)):
+            arrays = sort_out(source, reading.fields, reading.defaults, False).numbers
+            places = locate_axis(arrays, reading.window.axis, "time_window's axis")
+        source.close()
+        return bool(places) and places[max(places, key=lambda name: arrays[name].ndim)] == 0
+
+    def _number_samples(self) -> SampleIndex:
+        catalog, window = self._catalog, self._catalog.reading.window
+        if catalog.reading.sample_axis is None and window is None:
+            return SampleIndex(np.ones(len(catalog), np.int64))
+        extents, times = [], []
+        for file in range(len(catalog)):
+            entry = catalog.entry(file)
+            extents.append((entry.layout.rows, entry.layout.frames))
+            with blaming(entry):
+                times.append(window and times_of(entry.layout, window, entry.place))
+        catalog.extents = extents
+        rows, frames = np.array(extents, np.int64).T
+        if not rows.any():
+            raise DataError(f"{catalog.place(0)}: there are no samples. As read, {catalog.reading}.")
+        if window is None:
+            return SampleIndex(rows)
+        if window.across_files and len(odd := np.flatnonzero(rows != rows[0])):
+            raise DataError(
+                f"{catalog.place(odd[0])} has {rows[odd[0]]} trajectories and {catalog.place(0)} has {rows[0]}, so "
+                "they can't be joined in time. Leave out across_files."
+            )
+        return WindowIndex(rows, frames, times, window)
+
+    def __len__(self) -> int:
+        return self._index.size
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, {self._catalog.reading})"
+
+    def _load_sample(self, index: int) -> dict[str, np.ndarray]:
+        keys = BatchKeys.of([self._current_key._replace(sample=index)])
+        batch = read_samples(self._catalog, self._index, keys, np.empty, gather=False)
+        assert batch is not None
+        return {name: values[0, ...] for name, values in batch.items()}
+
+    def _load_batch(self, request: BatchRequest) -> dict[str, np.ndarray] | None:
+        return read_samples(self._catalog, self._index, request.keys, request.empty)
+
+    def _get_field_names(self) -> list[str]:
+        own = type(self)._load_sample is ArrayReader._load_sample
+        return list(self._field_names) if own else super()._get_field_names()
+
+    def _get_sample_metadata(self, index: int) -> Metadata:
+        files, rows, times = self._index.locate(np.array([index]))
+        entry, location = self._catalog.entry(int(files[0])), self._catalog.locations[files[0]]
+        with blaming(entry):
+            metadata = entry.layout.metadata(int(rows[0]))
+        metadata.update(source_file=str(location), source_filename=location.name)
+        if self._catalog.reading.sample_axis is not None:
+            metadata["source_index"] = int(rows[0])
+        if times is not None:
+            metadata["time_index"] = int(times[0])
+        return metadata
+
+    @property
+    def _supports_coordinated_subsampling(self) -> bool:
+        return True
+
+    @property
+    def _blocks(self) -> np.ndarray:
+        return self._index.blocks
+
+    @property
+    def _shape_advice(self) -> str:
+        return f" As read, {self._catalog.reading}."
+
+    def _origin(self, index: int) -> str:
+        return self._catalog.place(int(self._index.locate(np.array([index])).files[0]))
+
+    def _release(self) -> None:
+        self._catalog.close()
+
+
+def _check(reading: Reading) -> None:
+    if reading.fields is not None and not reading.fields:
+        raise DataError("fields is empty. List at least one, or pass None for every array.")
+    if reading.window and reading.window.axis is None:
+        raise DataError("time_window needs an axis: the time axis of the stored arrays, or its dimension name.")
+    if reading.fields is not None:
+        for name in reading.defaults.keys() - set(reading.fields):
+            raise DataError(f"default_values has {name!r}, which is not in fields ({listing(reading.fields)}).")
+
+
+def _field_names(layout: Layout, reading: Reading) -> list[str]:
+    names: list[str] = []
+    for name, field in layout.fields.items():
+        timed = reading.window is not None and field.time_axis is not None
+        names += [f"{part}/{name}" for part in reading.window.offsets()] if timed and reading.window else [name]
+    return names + [cut.mask for cut in layout.cuts if cut.mask]
+
+
+def _warn_of_waste(layout: Layout, reading: Reading, place: str) -> None:
+    for group in reading.subsampling:
+        for name in group.target_keys if group.method == "uniform" else ():
+            array, axis = layout.fields[name].array, layout.fields[name].frame_axis(group.axis)
+            if array.chunks is None or axis is None or not (array.compression or "://" in place):
+                continue
+            waste = min(array.shape[axis], group.n_points * array.chunks[axis]) / group.n_points
+            if waste >= _WASTE_TO_WARN_OF:
+                warnings.warn(
+                    f"{place}: a uniform draw of {group.n_points} rows of {name!r} decodes about {waste:.0f} times as "
+                    'many as it keeps. "method": "block" reads only the chunks that it needs.',
+                    stacklevel=3,
+                )
+                return

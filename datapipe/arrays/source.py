@@ -1,0 +1,173 @@
+"""What a format supplies: named arrays that read a selection into a caller's buffer."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from datapipe.limits import check_decoded_size
+from datapipe.locks import ProcessLock
+from datapipe.storage.handles import DECODED, Handle
+from datapipe.storage.location import Location
+
+Selection = tuple[Any, ...]
+"""For every axis, a slice with a start, a stop and no step. One axis may have an array of increasing indices."""
+Read = tuple[Selection, np.ndarray]
+
+
+class Array(ABC):
+    """A stored array. Several threads may read it at once.
+
+    Attributes:
+        dtype: In native byte order. Strings of any length have the object dtype.
+        dims: A name or None for each axis.
+        chunks: The shape of the pieces that are decoded whole, if there are such.
+        compression: The codecs' names, if there are any.
+    """
+
+    watch: Location | None = None
+    """A file, besides the source's own, whose change makes this description stale."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        *,
+        dims: Sequence[str | None] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        chunks: Sequence[int] | None = None,
+        compression: str | None = None,
+    ) -> None:
+        self.shape = tuple(int(length) for length in shape)
+        self.dtype: np.dtype = np.dtype(dtype) if np.dtype(dtype).isnative else np.dtype(dtype).newbyteorder("=")
+        self.dims = tuple(dims) if dims is not None and len(dims) == len(shape) else (None,) * len(shape)
+        self.attrs = attrs or {}
+        self.chunks = None if chunks is None else tuple(chunks)
+        self.compression = compression
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def everything(self) -> Selection:
+        return tuple(slice(0, length) for length in self.shape)
+
+    @abstractmethod
+    def read(self, selection: Selection, out: np.ndarray) -> None:
+        """Fill `out`, which has every axis of the selection and may have any strides."""
+
+    def read_many(self, reads: Sequence[Read]) -> None:
+        """Do all of a batch's reads. Override it where they can share work."""
+        for selection, out in reads:
+            self.read(selection, out)
+
+    def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
+        """Copy whole slabs: with the first `depth` axes flattened into one, `out[places] = array[slabs]`.
+
+        `out` is contiguous, and None for `places` means all of it. Override it where that is quicker than `read_many`.
+        """
+        rest, expand = self.everything()[depth:], (None,) * depth + (...,)
+        points = np.transpose(np.unravel_index(slabs, self.shape[:depth])).tolist() if depth else [[]] * len(slabs)
+        targets = range(len(slabs)) if places is None else places.tolist()
+        pairs = zip(points, targets, strict=True)
+        self.read_many([((*(slice(i, i + 1) for i in point), *rest), out[(place, *expand)]) for point, place in pairs])
+
+    def load(self) -> np.ndarray:
+        check_decoded_size(self.nbytes, "an array")
+        out = np.empty(self.shape, self.dtype)
+        if out.size:
+            self.read(self.everything(), out)
+        return out
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what is open or cached. A later read gets it again."""
+
+
+@dataclass
+class Source:
+    """What one file or store holds. It keeps nothing open outside a `Handle` or a `Blob`.
+
+    Attributes:
+        arrays: By "group/name". An unnamed array is "data". Compound, text and other dtypes are sorted out later.
+        attrs: The attributes of the root by "name", and of groups by "group/name".
+        left_out: What can't be an array, each with the reason.
+        cf: Whether `decode_cf=None` means on.
+        resources: Things with a `close` method.
+    """
+
+    arrays: dict[str, Array] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+    cf: bool = False
+    resources: list[Any] = field(default_factory=list)
+
+    def close(self) -> None:
+        for resource in [*self.arrays.values(), *self.resources]:
+            resource.close()
+
+
+def copy_selection(values: np.ndarray, selection: Selection, out: np.ndarray) -> None:
+    """`out[...] = values[selection]`, by the quickest route."""
+    for axis, rows in enumerate(selection):
+        if isinstance(rows, np.ndarray):
+            part = values[(*selection[:axis], slice(None), *selection[axis + 1 :])]
+            # `take` is several times faster than indexing, but first copies all of an array that isn't plain.
+            if part.flags.c_contiguous and part.flags.aligned and part.dtype == out.dtype:
+                part.take(rows, axis, out, mode="clip")
+                return
+    out[...] = values[(*selection, ...)]
+
+
+class MemoryArray(Array):
+    """Values that are already in memory."""
+
+    def __init__(self, values: np.ndarray, **description: Any) -> None:
+        super().__init__(values.shape, values.dtype, **description)
+        self._values = values
+
+    def read(self, selection: Selection, out: np.ndarray) -> None:
+        copy_selection(self._values, selection, out)
+
+
+class WholeArray(Array):
+    """An array that its format can only decode whole. Once a part of it is asked for, it is kept, within a budget.
+
+    Args:
+        decode: Returns the values.
+        family: Equal for the arrays of one file.
+    """
+
+    def __init__(
+        self, decode: Callable[[], np.ndarray], family: Any, shape: Sequence[int], dtype: Any, **description: Any
+    ) -> None:
+        super().__init__(shape, dtype, **description)
+        self._decode = decode
+        self._kept = Handle(decode, DECODED, self.nbytes, family)
+        self._lock = ProcessLock()
+
+    def _values(self, keep: bool) -> np.ndarray:
+        if (values := self._kept.value) is not None:
+            return values
+        check_decoded_size(self.nbytes, "an array that can only be decoded whole")
+        if not keep:
+            return self._decode()
+        with self._lock:
+            return self._kept.get()
+
+    def read(self, selection: Selection, out: np.ndarray) -> None:
+        copy_selection(self._values(keep=out.shape != self.shape), selection, out)
+
+    def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
+        values = self._values(keep=depth > 0 or len(slabs) > 1)
+        picked = values[np.unravel_index(slabs, self.shape[:depth])] if depth else values
+        out[... if places is None else places] = picked
+
+    def close(self) -> None:
+        self._kept.close()

@@ -1,0 +1,74 @@
+"""The backend contract."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from datapipe.job import Job, Loaded
+from datapipe.order import Order
+
+
+@dataclass(frozen=True)
+class Workers:
+    """The loader's settings for its backend. With a `count` of 0, loading happens in the calling thread."""
+
+    count: int
+    prefetch_factor: int
+    timeout: float | None
+
+    def timed_out(self) -> TimeoutError:
+        return TimeoutError(
+            f"No batch came within the timeout of {self.timeout:g} seconds. A read is stuck, or needs a longer timeout."
+        )
+
+
+class Backend(ABC):
+    """Runs a loader's tasks. A subclass defines `run`, and its constructor only stores settings.
+
+    A loader works on its own shallow copy, so one object can configure several loaders. It equals its `name`.
+    """
+
+    name: ClassVar[str] = "custom"
+    job: Job
+    """`job(task, alone=...)` loads one batch. `alone` is true where no other thread of the process is loading."""
+    workers: Workers
+
+    @classmethod  # noqa: B027
+    def check_runtime(cls) -> None:
+        """Raise ImportError if something that the backend needs is missing or broken."""
+
+    def order(self, order: Order, explicit: bool) -> Order:
+        """The order to use, given the one that the user or, unless `explicit`, the reader chose."""
+        return order
+
+    def open(self, job: Job, workers: Workers) -> None:
+        """Called once. Refuse here what can't be run, and start workers only when `run` needs them."""
+        self.job, self.workers = job, workers
+
+    @abstractmethod
+    def run(self, tasks: Iterator[Any]) -> Iterator[Loaded]:
+        """Yield each task's result in order, and raise each task's error at its turn.
+
+        It is a generator, and may be closed early. A stream's task k must go to worker `k % workers.count`.
+        """
+
+    def run_here(self, tasks: Iterator[Any]) -> Iterator[Loaded]:
+        """Load in the calling thread."""
+        for task in tasks:
+            yield self.job(task, alone=True)
+
+    def close(self) -> None:  # noqa: B027
+        """Stop the workers. A later `run` starts new ones."""
+
+    def __eq__(self, other: object) -> bool:
+        return self.name == other if isinstance(other, str) else self is other
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"

@@ -1,0 +1,129 @@
+"""From a backend's results to the batches that the training loop gets."""
+
+import logging
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
+
+from datapipe.dataset import Dataset
+from datapipe.device import SideStream
+from datapipe.errors import SampleError
+from datapipe.job import Loaded
+
+T = TypeVar("T")
+_log = logging.getLogger("datapipe")
+
+
+@dataclass
+class LoaderStats:
+    """Totals over the batches that a loader has handed over.
+
+    `wait_seconds` is the time that the training loop spent in the loader. Reading, transforming and collating are
+    summed over the workers, so they overlap it and each other. On a GPU, the copy and the batch transforms count only
+    the time taken to queue them.
+    """
+
+    batches: int = 0
+    samples: int = 0
+    replaced: int = 0
+    wait_seconds: float = 0.0
+    read_seconds: float = 0.0
+    transform_seconds: float = 0.0
+    collate_seconds: float = 0.0
+    copy_seconds: float = 0.0
+
+
+class Delivery(NamedTuple):
+    loaded: Loaded
+    tasks_done: int
+    copy_seconds: float = 0.0
+    ready: Any = None
+    """The CUDA event after which the batch may be used."""
+
+
+def _ahead(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
+    """Each item, once the next has been made, and whether it is the last. An error still comes at its own turn."""
+    for item in items:
+        while True:
+            try:
+                following = next(items)
+            except StopIteration:
+                yield item, True
+                return
+            except Exception:
+                yield item, False
+                raise
+            yield item, False
+            item = following
+
+
+class Courier:
+    """Runs the device stage, enforces the limit on failures and keeps the statistics."""
+
+    def __init__(self, dataset: Dataset, max_failures: int, stream_workers: int | None) -> None:
+        self._dataset, self._stage = dataset, dataset._device_stage
+        self._max_failures, self._stream_workers = max_failures, stream_workers
+        on_gpu = dataset.device is not None and dataset.device.type == "cuda"
+        self._on_gpu, self._side = on_gpu, None
+        self._has_work = bool(self._stage or dataset.pin_memory or (dataset.device and dataset.device.type != "cpu"))
+        self.stats = LoaderStats()
+
+    def deliver(self, results: Any, *, find_last: bool) -> Generator[tuple[Loaded, int | None], None, None]:
+        """Each batch, and the number of tasks done with it. With `find_last`, the last batch has None instead."""
+        failures = 0
+        with closing(results):
+            deliveries = self._on_device(results)
+            for delivery, last in _ahead(deliveries) if find_last or self._on_gpu else ((d, False) for d in deliveries):
+                loaded = delivery.loaded
+                for failure in loaded.failures:
+                    failures += 1
+                    if failures > self._max_failures:
+                        raise SampleError(
+                            f"Over {self._max_failures} samples of this epoch could not be read. Repair the data, or "
+                            f"raise max_failures. The last: {failure}"
+                        )
+                    _log.warning("%s", failure)
+                if self._side is not None:  # pragma: no cover - needs CUDA
+                    self._side.hand_over(loaded.data, delivery.ready)
+                self._count(delivery)
+                yield loaded, None if last else delivery.tasks_done
+
+    def _on_device(self, results: Iterator[Loaded]) -> Iterator[Delivery]:
+        ended = 0
+        for done, loaded in enumerate(results, 1):
+            ended = ended + 1 if loaded.ended else 0
+            if ended == self._stream_workers:
+                return
+            if loaded.keys is None:
+                continue
+            if not self._has_work:
+                yield Delivery(loaded, done)
+            elif not self._on_gpu:
+                yield Delivery(loaded, done, self._device_stage(loaded))
+            else:  # pragma: no cover - needs CUDA
+                self._side = self._side or SideStream(self._dataset.device)
+                with self._side.working() as ready:
+                    seconds = self._device_stage(loaded)
+                yield Delivery(loaded, done, seconds, ready)
+
+    def _device_stage(self, loaded: Loaded) -> float:
+        """Returns the seconds that the copy took."""
+        assert loaded.keys is not None
+        start = perf_counter()
+        data = self._dataset._moved(loaded.data)
+        middle = perf_counter()
+        loaded.data = self._dataset._batch_transformed(data, loaded.keys, self._stage)
+        loaded.transform_seconds += perf_counter() - middle
+        return middle - start
+
+    def _count(self, delivery: Delivery) -> None:
+        stats, loaded = self.stats, delivery.loaded
+        stats.batches += 1
+        stats.samples += len(loaded.keys or ())
+        stats.replaced += len(loaded.failures)
+        stats.read_seconds += loaded.read_seconds
+        stats.transform_seconds += loaded.transform_seconds
+        stats.collate_seconds += loaded.collate_seconds
+        stats.copy_seconds += delivery.copy_seconds

@@ -1,0 +1,34 @@
+"""The package's exceptions, and the wording that its messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DataError(ValueError):
+    """A file, a field or a setting can't be used. The message gives the place, what was found and the way out."""
+
+
+class SampleError(RuntimeError):
+    """One sample could not be loaded. `__cause__` is the original exception."""
+
+
+class ShapeError(DataError):
+    """Samples can't be stacked into a batch."""
+
+
+def listing(names: Iterable[object], limit: int = 20) -> str:
+    words = [str(name) for name in names]
+    rest = f" and {len(words) - limit} more" if len(words) > limit else ""
+    return (", ".join(words[:limit]) or "none") + rest
+
+
+def choices(name: object, known: Iterable[str], label: str) -> str:
+    """The tail of a message about an unknown name: the closest match, then all that exist."""
+    names = sorted(known)
+    close = difflib.get_close_matches(str(name), names, n=1)
+    guess = f"Did you mean {close[0]!r}? " if close else ""
+    return f"{guess}{label}: {listing(names)}."
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, DataError | SampleError) else f"{type(error).__name__}: {error}"

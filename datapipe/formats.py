@@ -1,0 +1,73 @@
+"""Which reader a path needs, going by what the registered readers say about their files."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from datapipe.errors import DataError, listing
+from datapipe.options import plain
+from datapipe.registry import registered, resolve
+from datapipe.storage.discovery import find_files, has_marker
+from datapipe.storage.location import Location
+
+_LOOSE_FILES = "files"
+"""The reader of images, audio and the like, which gets what no other claims."""
+
+
+def open_reader(path: Any, *, format: str | None = None, **options: Any) -> Any:
+    """Open `path` with the reader for its format, which is told by extension or else by signature.
+
+    Args:
+        path: As for the readers: a file or store, a folder, a pattern, a list, a dict of these or a URL.
+        format: A registered name such as "hdf5", or a dotted class name, where the format should not be guessed.
+        **options: For the reader.
+    """
+    path = plain(path)
+    if format is not None:
+        return resolve("readers", format)(path, **options)
+    first = next(iter(path.values()), None) if isinstance(path, dict) else path
+    return reader_class(first, options.get("file_pattern"), options.get("storage_options"))(path, **options)
+
+
+def reader_class(
+    path: Any, file_pattern: str | None, storage_options: Mapping[str, Any] | None, prefer: type | None = None
+) -> Any:
+    kinds = {name: resolve("readers", name) for name in registered("readers")}
+    loose = kinds.pop(_LOOSE_FILES, None)
+    classes = [*([prefer] if prefer else []), *kinds.values()]
+    markers = list(dict.fromkeys(marker for kind in classes for marker in kind.markers))
+    first = path[0] if isinstance(path, list | tuple) and path else path
+    locations, single = find_files(first, (), markers, file_pattern, storage_options)
+    if len(locations) > 1 or not single:
+        if found := {kind for location in locations if (kind := _by_extension(location, classes))}:
+            if len(found) > 1 and prefer not in found:
+                names = listing(sorted(kind.__name__ for kind in found))
+                raise DataError(f"{locations[0]} lies among files for {names}. Choose some with file_pattern.")
+            return prefer if prefer in found else found.pop()
+    elif locations[0].kind() == "file" and (kind := _by_extension(locations[0], classes)):
+        return kind
+    for location in locations[:8]:
+        if kind := _by_content(location, classes):
+            return kind
+    if loose is not None and (locations[0].kind() == "folder" or _by_extension(locations[0], [loose])):
+        return loose
+    known = listing((extension for kind in classes for extension in kind.extensions), 40)
+    raise DataError(
+        f"{locations[0]}: no reader knows this format. Known extensions: {known}. "
+        "Name the reader with format=, choose other files with file_pattern, or write a Reader."
+    )
+
+
+def _by_extension(location: Location, classes: list[Any]) -> Any:
+    name = location.name.lower()
+    return next((kind for kind in classes if name.endswith(kind.extensions)), None)
+
+
+def _by_content(location: Location, classes: list[Any]) -> Any:
+    if location.kind() == "folder":
+        return next((kind for kind in classes if has_marker(location, kind.markers)), None)
+    blob = location.blob()
+    head = bytes(blob.read(0, min(blob.size, 4096)))
+    blob.close()
+    # HDF5 may start after a user block, so a signature at the very start counts first.
+    offsets = (0, 512, 1024, 2048)
+    return next((kind for at in offsets for kind in classes if head[at:].startswith(kind.signatures)), None)

@@ -1,0 +1,251 @@
+"""The loader: it joins a dataset, a plan and a backend, and owns the epoch and the saved position."""
+
+import copy
+import numbers
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping
+from time import perf_counter
+from typing import Any, Self
+
+from datapipe.adapters import is_path
+from datapipe.backends import Backend, Workers
+from datapipe.dataset import Dataset
+from datapipe.delivery import Courier, LoaderStats
+from datapipe.errors import DataError
+from datapipe.job import Job
+from datapipe.options import flag, integer, one_of, plain, settings
+from datapipe.order import Extent, Order, SamplerOrder, Sequential, Shuffle, WindowShuffle, as_order
+from datapipe.plan import Batching, Cursor, IndexedPlan, Plan
+from datapipe.reader import Reader
+from datapipe.registry import resolve
+from datapipe.stream import StreamPlan, StreamReader
+from datapipe.topology import default_threads, resolve_rank
+
+
+class DataLoader:
+    """Iterates over batches in an order, and with random draws, that depend only on the seed and the epoch.
+
+    Each new iteration starts the next epoch, unless `set_epoch` or `load_state_dict` came in between.
+
+    Args:
+        dataset: A Dataset, a Reader or StreamReader, a path, or any torch dataset.
+        batch_size: The samples in a batch of this rank.
+        shuffle: A bool, or an order: `Shuffle()`, `WindowShuffle(...)` or `Weighted(...)`.
+        seed: The seed of the order and of every draw. It must be equal on all ranks.
+        sampler: Gives the order of all ranks together, in place of `shuffle`.
+        drop_last: Leave out the samples that don't fill an epoch's last step.
+        steps_per_epoch: Make epochs consecutive slices of an endless series of passes over the data.
+        backend: "auto", a backend's name, an object such as `TorchLoader(...)`, or `{"name": ..., **options}`.
+        num_workers: 0 loads in the calling thread. The default is one a core for a thread-safe reader, and else 0.
+        prefetch_factor: The batches loaded ahead, for each worker.
+        collate_fn: Makes a batch from a list of `(TensorDict, metadata)`, or of a torch dataset's own items.
+        collate_metadata: Yield `(batch, list of metadata)`.
+        mask_key: Add a field of this name that is False for the repeats that even out the ranks.
+        rank: The data-parallel rank. The default comes from `torch.distributed`, or else from torchrun.
+        world_size: The number of data-parallel ranks.
+        on_error: "raise", or "replace" to put a repeatable substitute in place of an unreadable sample.
+        max_failures: The most samples that a rank replaces in one iteration before it gives up.
+        timeout: The most seconds to wait for a batch.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        *,
+        shuffle: bool | Order | Mapping[str, Any] = False,
+        seed: int = 0,
+        sampler: Any = None,
+        drop_last: bool = False,
+        steps_per_epoch: int | None = None,
+        backend: str | Backend | Mapping[str, Any] = "auto",
+        num_workers: int | None = None,
+        prefetch_factor: int = 2,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        collate_metadata: bool = False,
+        mask_key: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        on_error: str = "raise",
+        max_failures: int = 100,
+        timeout: float | None = None,
+    ) -> None:
+        # A subclass's own `__getitem__` must not be bypassed, so it is loaded like any torch dataset.
+        native = isinstance(dataset, Dataset) and type(dataset).__getitem__ is Dataset.__getitem__
+        self.dataset: Dataset = dataset if native else Dataset(dataset)
+        self._owns_reader = is_path(dataset)
+        reader = self.dataset.reader
+        self.batch_size, self.seed = integer("batch_size", batch_size), integer("seed", seed, 0)
+        if self.seed >= 2**64:
+            raise DataError(f"seed must be below 2**64, not {seed}.")
+        if collate_fn is not None and (isinstance(collate_fn, type) or not callable(collate_fn)):
+            raise DataError(f"collate_fn must be a callable such as PadCollator(...), not {collate_fn!r}.")
+        self.rank, self.world_size = resolve_rank(rank, world_size)
+        steps = None if steps_per_epoch is None else integer("steps_per_epoch", steps_per_epoch)
+        batching = Batching(self.batch_size, self.seed, self.rank, self.world_size, flag("drop_last", drop_last), steps)
+        workers = _workers(reader, num_workers, prefetch_factor, timeout)
+        self.num_workers = workers.count
+        replace = one_of("on_error", on_error, ("raise", "replace")) == "replace"
+        self.backend = _backend(backend, reader)
+        self._plan: Plan
+        if isinstance(reader, Reader):
+            self._plan = _indexed_plan(reader, batching, shuffle, sampler, self.backend)
+        elif sampler is not None or replace or not isinstance(shuffle, bool):
+            raise DataError('A stream has no indices, so it takes no sampler, no order and no on_error="replace".')
+        else:
+            self._plan = StreamPlan(batching, reader, shuffle, workers.count)
+        self._with_metadata = flag("collate_metadata", collate_metadata)
+        self._job = Job(
+            self.dataset, collate_fn=collate_fn, with_metadata=collate_metadata, mask_key=mask_key, replace=replace
+        )
+        self.backend.open(self._job, workers)
+        stream_workers = self._plan.workers if isinstance(self._plan, StreamPlan) else None
+        self._courier = Courier(self.dataset, integer("max_failures", max_failures, 0), stream_workers)
+        self._run: Generator[Any, None, None] | None = None
+        self._restored: Cursor | None = None
+        self._go_to(self._plan.start(0))
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch, which are the same on every rank."""
+        return len(self._plan)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch, if training carries on from `state_dict()`."""
+        cursor = self._cursor()
+        return cursor.epoch + cursor.finished
+
+    @property
+    def stats(self) -> LoaderStats:
+        """How long the training loop has waited, and where the time went."""
+        return self._courier.stats
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next iteration this epoch: from the restored position if it lies in it, or else from its start."""
+        epoch, restored = integer("epoch", epoch, 0), self._restored
+        if restored is not None and epoch == restored.epoch:
+            return self._go_to(restored)
+        if restored is not None and not (restored.finished and epoch == restored.epoch + 1):
+            if restored.epoch or restored.position:
+                warnings.warn(
+                    f"set_epoch({epoch}) discards the restored position in epoch {restored.epoch + restored.finished}. "
+                    "To resume, loop over `range(loader.epoch, epochs)`.",
+                    stacklevel=2,
+                )
+            self._restored = None
+        self._go_to(self._plan.start(epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the batches handed over have got to, as plain JSON that is the same on every rank."""
+        return self._plan.save(self._cursor())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration carry on from `state`, on any backend, batch size or number of ranks."""
+        self._end_run()
+        cursor = self._restored = self._plan.restore(plain(state))
+        self._go_to(cursor)
+        if cursor.finished:
+            self._next = None
+
+    def _go_to(self, cursor: Cursor) -> None:
+        self._next: Cursor | None = cursor
+        self._place: tuple[Cursor, int | None] = (cursor, 0)
+        """A cursor, and how many of its tasks have been handed over. None is all."""
+
+    def _cursor(self) -> Cursor:
+        cursor, done = self._place
+        if done is None or cursor.finished:
+            return cursor._replace(position=cursor.stop)
+        return self._plan.advance(cursor, done) if done else cursor
+
+    def __iter__(self) -> Iterator[Any]:
+        asked = perf_counter()
+        self._end_run()
+        cursor = self._next or self._plan.start(self._place[0].epoch + 1)
+        self._next, self._restored, self._place = None, None, (cursor, 0)
+        if cursor.finished:
+            return
+        open_ended = isinstance(self._plan, StreamPlan) and self._plan.batching.steps_per_epoch is None
+        run = self._run = self._courier.deliver(self.backend.run(self._plan.tasks(cursor)), find_last=open_ended)
+        try:
+            for loaded, done in run:
+                self._place = (cursor, done)
+                self.stats.wait_seconds += perf_counter() - asked
+                yield (loaded.data, loaded.metadata) if self._with_metadata else loaded.data
+                asked = perf_counter()
+                if self._run is not run:
+                    raise RuntimeError(
+                        "This iteration was ended by a newer one, by load_state_dict or by close. A loader runs one "
+                        "iteration at a time: build a second loader for a second loop."
+                    )
+            if self._next is None:
+                self._place = (cursor, None)
+        finally:
+            if self._run is run:
+                self._end_run()
+
+    def _end_run(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.close()
+
+    def close(self) -> None:
+        """Stop the workers and release the files. The loader can be used again, and keeps its position."""
+        self._end_run()
+        self.backend.close()
+        self._job.release()
+        self.dataset.reader.close() if self._owns_reader else self.dataset.reader._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return (
+            f"DataLoader({self.dataset.reader!r}, batch_size={self.batch_size}, backend={self.backend.name!r}, "
+            f"num_workers={self.num_workers}, rank={self.rank}, world_size={self.world_size})"
+        )
+
+
+def _workers(reader: Reader | StreamReader, count: int | None, prefetch_factor: int, timeout: float | None) -> Workers:
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 < timeout < 1e9):
+        raise DataError(f"timeout must be a positive number of seconds, or None, not {timeout!r}.")
+    if count is None:
+        # A stream's batches depend on the number of workers, so that must not depend on the machine.
+        threads = default_threads() if isinstance(reader, Reader) else 1
+        count = threads if reader.thread_safe else int(timeout is not None)
+    if integer("num_workers", count, 0) == 0 and timeout is not None:
+        raise DataError("timeout can't interrupt a read in the calling thread. Set num_workers to 1 or more.")
+    return Workers(int(count), integer("prefetch_factor", prefetch_factor), timeout)
+
+
+def _backend(given: Any, reader: Reader | StreamReader) -> Backend:
+    if isinstance(given, Backend):
+        return copy.copy(given)
+    options = dict(plain(given)) if isinstance(given, Mapping) else {"name": given}
+    name = options.pop("name", None)
+    if not isinstance(name, str):
+        raise DataError(f'backend must be a name, an object such as TorchLoader() or {{"name": ...}}, not {given!r}.')
+    if name == "auto":
+        sharded = isinstance(reader, Reader) and reader._sharded
+        name = "shards" if sharded else "threads" if reader.thread_safe else "torch"
+    kind = resolve("backends", name)
+    if not (isinstance(kind, type) and issubclass(kind, Backend)):
+        raise DataError(f"backend {name!r} is not a subclass of datapipe.Backend.")
+    return settings(kind, options, f"backend {name!r}")
+
+
+def _indexed_plan(reader: Reader, batching: Batching, shuffle: Any, sampler: Any, backend: Backend) -> IndexedPlan:
+    order: Order
+    if sampler is not None:
+        order = SamplerOrder(sampler)
+        if shuffle is not False:
+            raise DataError("sampler and shuffle both give an order. Pass one of them.")
+    elif isinstance(shuffle, bool):
+        order = Sequential() if not shuffle else WindowShuffle() if reader._sharded else Shuffle()
+    else:
+        order = as_order(shuffle)
+    order = backend.order(order, explicit=shuffle is not True)
+    return IndexedPlan(batching, Extent(len(reader), reader._blocks), order, adaptable=shuffle is True)

@@ -1,0 +1,113 @@
+"""What part of a stored array makes a sample: time windows and crops."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from datapipe.errors import DataError
+from datapipe.keys import names_of
+from datapipe.options import axis_or_name, flag, integer, one_of, plain
+from datapipe.rng import SampleKey
+from datapipe.subsampling import wrapped
+
+
+@dataclass
+class TimeWindow:
+    """Make a sample of `inputs` frames and the `targets` frames that follow them.
+
+    Attributes:
+        axis: The time axis of the stored arrays, or its dimension name.
+        step: The distance between the frames of a window.
+        lead: The distance from the last input to the first target. The default is `step`.
+        stride: The distance between windows.
+        across_files: Join the files into one series, so that windows may span them.
+        constant_fields: Fields that have the sample axis but no time axis.
+        coordinate: The field that holds the times. The default is the one named after the time dimension.
+        max_gap: The largest distance between neighbouring times that a window may span. The default allows no missing
+            step, and infinity ignores the times.
+    """
+
+    inputs: int
+    targets: int = 1
+    _: KW_ONLY
+    axis: int | str | None = None
+    step: int = 1
+    lead: int | None = None
+    stride: int = 1
+    across_files: bool = False
+    constant_fields: Sequence[str] = ()
+    coordinate: str | None = None
+    max_gap: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, minimum in [("inputs", 1), ("targets", 0), ("step", 1), ("stride", 1)]:
+            integer(f"TimeWindow's {name}", getattr(self, name), minimum)
+        if self.lead is not None:
+            integer("TimeWindow's lead", self.lead, 0)
+        if self.axis is not None:
+            self.axis = axis_or_name("TimeWindow's axis", self.axis)
+        if self.max_gap is not None and not (isinstance(self.max_gap, numbers.Real) and self.max_gap > 0):
+            raise DataError(f"TimeWindow's max_gap must be a positive number, not {self.max_gap!r}.")
+        flag("across_files", self.across_files)
+        self.constant_fields = names_of(self.constant_fields)
+
+    def offsets(self) -> dict[str, np.ndarray]:
+        """The frames of "input" and "target", counted from the window's first."""
+        inputs = np.arange(self.inputs) * self.step
+        targets = inputs[-1] + (self.step if self.lead is None else self.lead) + np.arange(self.targets) * self.step
+        return {"input": inputs, "target": targets} if self.targets else {"input": inputs}
+
+    @property
+    def span(self) -> int:
+        """The number of stored frames from a window's first to its last."""
+        return max(int(frames[-1]) for frames in self.offsets().values()) + 1
+
+
+@dataclass
+class Crop:
+    """Read a patch of shape `size`, the same from all of `keys` (by default, every field that has the axes).
+
+    Attributes:
+        axes: Axes of one frame of a sample, or dimension names. The default is the leading axes.
+        mode: "random" or "center".
+        periodic: Whether a random patch may wrap around: one bool for all axes, or one for each.
+    """
+
+    size: Sequence[int]
+    keys: Sequence[str] | None = None
+    _: KW_ONLY
+    axes: Sequence[int | str] | None = None
+    mode: str = "random"
+    periodic: bool | Sequence[bool] = False
+
+    def __post_init__(self) -> None:
+        self.size = tuple(integer("Crop's size", size) for size in _several(self.size))
+        axes = range(len(self.size)) if self.axes is None else _several(self.axes)
+        self.axes = tuple(axis_or_name("Crop's axes", axis) for axis in axes)
+        periodic = [self.periodic] * len(self.size) if isinstance(self.periodic, bool) else _several(self.periodic)
+        self.periodic = tuple(flag("Crop's periodic", value) for value in periodic)
+        self.keys = None if self.keys is None else names_of(self.keys)
+        one_of("Crop's mode", self.mode, ("random", "center"))
+        if not len(self.size) == len(set(self.axes)) == len(self.axes) == len(self.periodic):
+            raise DataError(
+                f"Crop needs one distinct axis and one periodic flag for each size, but has size {self.size}, "
+                f"axes {self.axes} and periodic {self.periodic}."
+            )
+
+    def rows(self, number: int, total: int, key: SampleKey) -> list[slice]:
+        """The patch along the crop's axis `number`, which is `total` long."""
+        assert isinstance(self.periodic, tuple)
+        size = self.size[number]
+        if self.mode == "center":
+            start = (total - size) // 2
+        else:
+            start = key.bits(f"crop {number}") % (total if self.periodic[number] else total - size + 1)
+        return wrapped(start, size, 0, total)
+
+
+def _several(value: Any) -> list[Any]:
+    value = plain(value)
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,1 @@
+"""Bytes, wherever they are: finding files, and reading ranges of them."""

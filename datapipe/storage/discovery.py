@@ -1,0 +1,153 @@
+"""From what a user passes as `path` to the files that it means."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from datapipe.errors import DataError, listing
+from datapipe.options import plain
+from datapipe.storage.local import LocalLocation
+from datapipe.storage.location import Location
+
+MAX_BRACE_PATHS = 1_000_000
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:_-]+://")
+
+
+class Found(NamedTuple):
+    locations: list[Location]
+    single: bool
+    """Whether the path named one file or store, rather than a folder, a pattern or a list."""
+
+
+def locate(path: Any, storage_options: Mapping[str, Any] | None = None) -> Location:
+    if isinstance(path, Location):
+        return path
+    if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
+        raise DataError(f"path must be a file, a folder, a pattern, a URL or a list of them, not {path!r}.")
+    if _URL.match(text) and not text.startswith("file://"):
+        from datapipe.storage.remote import RemoteLocation
+
+        return RemoteLocation(text, plain(storage_options) or {})
+    if storage_options:
+        raise DataError(f"{text}: storage_options apply to URLs, and this is a local path. Remove them.")
+    return LocalLocation(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
+
+
+def natural(location: object) -> tuple[list[Any], str]:
+    """A sort key that puts run_2 before run_10, in any case."""
+    parts = re.split(r"([0-9]+)", str(location).casefold())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], str(location)
+
+
+def has_marker(location: Location, markers: Sequence[str]) -> bool:
+    return any(head is not None for head in location.fetch([(marker, 0, 1) for marker in markers]))
+
+
+def find_files(
+    path: Any,
+    extensions: tuple[str, ...] = (),
+    markers: Sequence[str] = (),
+    file_pattern: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Found:
+    """The files, or the folders with one of `markers`, that `path` names. Without extensions, a folder gives all.
+
+    A list keeps its order. Everything else is sorted naturally, and names that start with a dot are passed over.
+    """
+    path = plain(path)
+    if isinstance(path, list | tuple):
+        if not path:
+            raise DataError("path is an empty list, so there are no samples.")
+        each = [find_files(item, extensions, markers, file_pattern, storage_options) for item in path]
+        return Found([location for found in each for location in found.locations], False)
+    location = locate(path, storage_options)
+    text = str(location)
+    # A name that exists is taken literally. A server can't be asked that: it may answer anything to a pattern.
+    kind = None if location.remote and re.search(r"[*{]", text) else location.kind()
+    if kind == "folder":
+        if file_pattern is None and _is_store(location, extensions, markers):
+            return Found([location], True)
+        return Found(_in_folder(location, extensions, markers, file_pattern), False)
+    if file_pattern is not None and kind == "file":
+        raise DataError(f"{location}: file_pattern chooses among the files of a folder, and this is a file.")
+    if kind == "file":
+        return Found([location], True)
+    if not isinstance(path, Location) and len(names := _expanded(os.fspath(path), location)) > 1:
+        if location.remote and file_pattern is None and "*" not in text:
+            return Found([locate(name, storage_options) for name in names], False)
+        return find_files(names, extensions, markers, file_pattern, storage_options)
+    if not re.search(r"[*?[]", text):
+        raise FileNotFoundError(f"{location}: no such file or folder. Check the path.")
+    if matches := sorted(_visible(location.glob()), key=natural):
+        return Found(matches, False) if file_pattern is None else find_files(matches, extensions, markers, file_pattern)
+    raise FileNotFoundError(f"{location}: nothing matches this pattern, and no file has this name. Check the path.")
+
+
+def _expanded(pattern: str, shown: Location) -> list[str]:
+    try:
+        # braceexpand builds a range whole before it yields anything.
+        ranges = re.findall(r"\{(-?[0-9]+)\.\.(-?[0-9]+)", pattern)
+        huge = any(abs(int(last) - int(first)) >= MAX_BRACE_PATHS for first, last in ranges)
+        names = [] if huge else list(itertools.islice(braceexpand(pattern, escape=False), MAX_BRACE_PATHS + 1))
+    except UnbalancedBracesError:
+        return []
+    if huge or len(names) > MAX_BRACE_PATHS:
+        raise DataError(f"{shown}: the braces stand for more than {MAX_BRACE_PATHS:,} paths. Narrow the range.")
+    return names
+
+
+def _visible(locations: Iterable[Location]) -> list[Location]:
+    return [location for location in locations if not location.name.startswith(".")]
+
+
+def _is_store(folder: Location, extensions: tuple[str, ...], markers: Sequence[str]) -> bool:
+    if not markers:
+        return False
+    if has_marker(folder, markers):
+        return True
+    # A store that has lost its marker must fail as one, not pass for a folder of one-array stores.
+    named = folder.name.lower().endswith(extensions)
+    return named and not any(child.name.lower().endswith(extensions) for child, _ in folder.children())
+
+
+def _in_folder(
+    folder: Location, extensions: tuple[str, ...], markers: Sequence[str], file_pattern: str | None
+) -> list[Location]:
+    if file_pattern is not None:
+        matches = _visible(match for pattern in _expanded(file_pattern, folder) for match in folder.glob(pattern))
+        matches = list({str(match): match for match in matches if match.name not in markers}.values())
+        wanted = f"matches {file_pattern!r}"
+    else:
+        entries = [(child, is_folder) for child, is_folder in folder.children() if not child.name.startswith(".")]
+        matches = [
+            child
+            for child, is_folder in entries
+            if not extensions or (child.name.lower().endswith(extensions) and (bool(markers) or not is_folder))
+        ]
+        if markers and extensions:
+            matches += _unnamed_stores([child for child, is_folder in entries if is_folder], extensions, markers)
+        wanted = f"ends in {' or '.join(extensions)}" if extensions else "can be read"
+    if not matches:
+        held = listing(sorted(child.name for child, _ in folder.children()), 8)
+        raise DataError(
+            f"{folder}: there are no samples, as nothing in this folder {wanted}. It holds: {held}. "
+            "Choose files with file_pattern, where '**/' also searches the subfolders."
+        )
+    return sorted(matches, key=natural)
+
+
+def _unnamed_stores(folders: list[Location], extensions: tuple[str, ...], markers: Sequence[str]) -> list[Location]:
+    # A name such as "case.zarr_temp" marks a store that is still being written.
+    folders = [folder for folder in folders if not any(extension in folder.name.lower() for extension in extensions)]
+    if not any(has_marker(folder, markers) for folder in folders):
+        return []
+    # Beside sound stores, a folder of marked folders is a store that has lost its own marker.
+    return [
+        folder
+        for folder in folders
+        if has_marker(folder, markers) or any(sub and has_marker(child, markers) for child, sub in folder.children())
+    ]

@@ -1,0 +1,89 @@
+"""Open files and decoded arrays, held within a budget for the whole process and reopened on demand."""
+
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from datapipe.locks import ProcessLock
+
+T = TypeVar("T")
+
+
+class Pool:
+    """Closes the oldest handles when their weights exceed `budget()`."""
+
+    def __init__(self, budget: Callable[[], int]) -> None:
+        self._budget = budget
+        self._lock = ProcessLock()
+        self._open: dict[weakref.ref[Handle[Any]], int] = {}
+        self._weight = 0
+
+    def add(self, handle: "Handle[Any]") -> None:
+        with self._lock:
+            self.remove(handle)
+            excess = self._weight + handle.weight - self._budget()
+            victims = []
+            for reference, weight in self._open.items():
+                if excess <= 0:
+                    break
+                other = reference()
+                if other is None or handle.family is None or other.family != handle.family:
+                    victims.append((reference, other))
+                    excess -= weight
+            for reference, other in victims:
+                self._weight -= self._open.pop(reference)
+                if other is not None:
+                    other.value = None
+            self._open[weakref.ref(handle)] = handle.weight
+            self._weight += handle.weight
+
+    def remove(self, handle: "Handle[Any]") -> None:
+        with self._lock:
+            self._weight -= self._open.pop(weakref.ref(handle), 0)
+
+    def clear(self) -> None:
+        for reference in list(self._open):
+            if handle := reference():
+                handle.close()
+
+
+def _descriptor_budget() -> int:
+    if sys.platform == "win32":
+        return 128
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 1024 if limit < 0 else min(1024, limit // 4)
+
+
+DESCRIPTORS = Pool(_descriptor_budget)
+DECODED = Pool(lambda: 1 << 30)
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=DESCRIPTORS.clear)
+
+
+class Handle(Generic[T]):
+    """A value that is opened when needed. Closing only lets go of it, so a thread that is using it can finish.
+
+    Handles of one `family` never push each other out: a file's arrays are needed together, however large they are.
+    """
+
+    __slots__ = ("__weakref__", "_opener", "_pool", "family", "value", "weight")
+
+    def __init__(self, opener: Callable[[], T], pool: Pool = DESCRIPTORS, weight: int = 1, family: Any = None) -> None:
+        self._opener, self._pool, self.weight, self.family = opener, pool, weight, family
+        self.value: T | None = None
+
+    def get(self) -> T:
+        value = self.value
+        if value is None:
+            value = self.value = self._opener()
+            self._pool.add(self)
+        return value
+
+    def close(self) -> None:
+        self._pool.remove(self)
+        self.value = None

@@ -1,0 +1,95 @@
+"""The interface between formats and storage. A format that reads through it works on disks and on URLs alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from datapipe.errors import DataError
+
+Piece = tuple[str, int | None, int | None]
+"""A relative path and a byte range, with the meaning of a slice: `(name, -16, None)` is the last 16 bytes."""
+
+
+class Location(ABC):
+    """A file or folder. It pickles, holds nothing open, and its `str` has no credentials."""
+
+    __slots__ = ()
+    remote = False
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def child(self, relative: str) -> "Location": ...
+
+    @abstractmethod
+    def kind(self) -> str | None:
+        """One of "file" and "folder", or None if there is nothing."""
+
+    @abstractmethod
+    def children(self) -> list[tuple["Location", bool]]:
+        """What a folder holds, each with whether it is a folder."""
+
+    @abstractmethod
+    def glob(self, pattern: str | None = None) -> list["Location"]:
+        """The matches of `pattern` within this folder or, without one, of this path read as a pattern."""
+
+    @abstractmethod
+    def stamp(self) -> Hashable:
+        """A value that changes when the file does. It is asked for at every batch, so it must be cheap or None."""
+
+    @abstractmethod
+    def fetch(self, pieces: Sequence[Piece]) -> list[bytes | None]:
+        """Read files within this folder. None stands for one that does not exist, and for nothing else."""
+
+    @abstractmethod
+    def blob(self) -> "Blob":
+        """This file, for reads by offset."""
+
+    def read(self, relative: str) -> bytes | None:
+        return self.fetch([(relative, None, None)])[0]
+
+
+class Blob(ABC):
+    """One file as it was when first seen. A read gives exactly the bytes asked for, or raises."""
+
+    location: Location
+    size: int
+
+    @abstractmethod
+    def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[Any]:
+        """The bytes of each `(start, stop)`."""
+
+    @abstractmethod
+    def file(self) -> IO[bytes]:
+        """A new, seekable file object, which the caller closes."""
+
+    def read(self, start: int, stop: int) -> Any:
+        return self.read_many([(start, stop)])[0]
+
+    def read_into(self, start: int, out: np.ndarray) -> None:
+        """Fill a flat uint8 array."""
+        out[:] = np.frombuffer(self.read(start, start + len(out)), np.uint8)
+
+    def mapped(self) -> Any:
+        """The whole file as a read-only buffer, if that can be had without reading it. Don't keep it."""
+        return None
+
+    def will_need(self, starts: np.ndarray, length: int) -> None:  # noqa: B027
+        """Announce that these ranges of `mapped()` are about to be read."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of descriptors. A later read reopens them."""
+
+    def check_range(self, start: int, stop: int) -> None:
+        if not 0 <= start <= stop <= self.size:
+            raise DataError(
+                f"{self.location}: bytes {start} to {stop} are needed, but the file has {self.size}. "
+                "It is truncated or damaged: copy or write it again."
+            )

@@ -1,0 +1,199 @@
+"""Sources with no index, and the plan that replays them."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from datapipe.errors import DataError, SampleError, describe
+from datapipe.options import integer
+from datapipe.plan import Batching, Cursor, Plan
+from datapipe.rng import SampleKey, Scope
+from datapipe.samples import BaseReader, Sample
+
+_UNKNOWN_END = 2**53 - 1
+
+
+class StreamReader(BaseReader, ABC):
+    """A source that can only be read from its start. A subclass defines `_iter_samples`.
+
+    Batches repeat exactly on the same number of ranks and workers with the same batch size, and a resume reads up to
+    where it stopped. On several ranks a loader needs `steps_per_epoch`.
+
+    Args:
+        shuffle_buffer: The number of samples that each worker holds and draws from, under `shuffle=True`.
+        **reader_options: As for `Reader`.
+    """
+
+    shuffle_buffer = 1000
+
+    def __init__(self, *, shuffle_buffer: int = 1000, **reader_options: Any) -> None:
+        super().__init__(**reader_options)
+        self.shuffle_buffer = integer("shuffle_buffer", shuffle_buffer)
+
+    @abstractmethod
+    def _iter_samples(self) -> Iterable[Any]:
+        """Yield each sample as a dict of tensors, or as `(dict, metadata)`."""
+
+    def _iter_part(self, part: int, parts: int, order: int | None) -> Iterable[Any]:
+        """Yield one of `parts` disjoint shares of the samples. Override it to skip the others without reading them.
+
+        `order` is None without shuffling. Otherwise it is a seed that is equal for all parts and new for each pass.
+        """
+        return itertools.islice(self._iter_samples(), part, None, parts)
+
+    def _decode(self, item: Any, key: SampleKey) -> Any:
+        """Turn what was yielded into a sample. Costly decoding belongs here: a resume skips it."""
+        values, metadata = item if isinstance(item, tuple) else (item, {})
+        data, text = self._as_sample(values, key)
+        return data, text | dict(metadata)
+
+    def _sample(self, item: Any, key: SampleKey) -> Any:
+        with Scope([key], "reader", self):
+            try:
+                data, metadata = self._decode(item, key)
+            except Exception as error:
+                raise self._failure(key.sample, error) from error
+        if self.include_index_in_metadata:
+            metadata["index"] = key.sample
+        return data, metadata
+
+    def _failure(self, index: int, error: BaseException) -> SampleError:
+        return SampleError(f"Could not load sample {index} from {type(self).__name__}: {describe(error)}")
+
+    def _keep(self, item: Any) -> Any:
+        """What to hold until the item is decoded: a copy, since a simulation may yield one array again and again."""
+        return _copied(item)
+
+    def _items(self, seed: int, number: int, part: int, parts: int, shuffle: bool) -> Iterator[tuple[Any, SampleKey]]:
+        """One part of pass `number`, undecoded."""
+        items = self._keyed(seed, number, part, parts, SampleKey(seed, number, 0).bits("stream") if shuffle else None)
+        if not shuffle:
+            yield from items
+            return
+        buffer: list[tuple[Any, SampleKey]] = []
+        for item in items:
+            buffer.append(item)
+            if len(buffer) >= self.shuffle_buffer:
+                place = item[1].bits("buffer") % len(buffer)
+                buffer[place], buffer[-1] = buffer[-1], buffer[place]
+                yield buffer.pop()
+        yield from sorted(buffer, key=lambda item: item[1].bits("drain"))
+
+    def _keyed(self, seed: int, number: int, part: int, parts: int, order: int | None) -> Iterator[Any]:
+        items = None
+        for index in itertools.count(part, parts):
+            key = SampleKey(seed, number, index)
+            with Scope([key], "source", self):
+                try:
+                    items = items or iter(self._iter_part(part, parts, order))
+                    item = self._keep(next(items))
+                except StopIteration:
+                    return
+                except Exception as error:
+                    raise self._failure(index, error) from error
+            yield item, key
+
+    def __iter__(self) -> Iterator[Sample]:
+        return itertools.starmap(self._sample, self._items(0, 0, 0, 1, shuffle=False))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(pin_memory={self.pin_memory})"
+
+
+def _copied(value: Any) -> Any:
+    if hasattr(value, "clone"):
+        return value.clone()
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(_copied(item) for item in value)
+    return value.copy() if hasattr(value, "__array_interface__") else value
+
+
+class StreamPart(NamedTuple):
+    """One worker's share of a stream: pass `number`, or with None an endless series of passes."""
+
+    batching: Batching
+    number: int | None
+    part: int
+    parts: int
+    shuffle: bool
+
+
+class StreamTask(NamedTuple):
+    """Batch number `batch` of a part. A task with a negative number is empty."""
+
+    part: StreamPart
+    batch: int
+
+
+class StreamPlan(Plan):
+    """Workers take turns, and a position counts their turns. A worker whose part has ended gives an empty batch."""
+
+    def __init__(self, batching: Batching, reader: StreamReader, shuffle: bool, workers: int) -> None:
+        super().__init__(batching)
+        self.workers, self._shuffle, self._buffer = max(1, workers), shuffle, reader.shuffle_buffer
+        if batching.world_size > 1 and batching.steps_per_epoch is None:
+            raise DataError(
+                "A stream has no length, so its ranks could run out at different steps and hang. Pass steps_per_epoch."
+            )
+
+    def __len__(self) -> int:
+        if self.batching.steps_per_epoch is None:
+            raise TypeError("A loader over a stream has no length unless steps_per_epoch is given.")
+        return self.batching.steps_per_epoch
+
+    def start(self, epoch: int) -> Cursor:
+        steps = self.batching.steps_per_epoch
+        return Cursor(epoch, 0, _UNKNOWN_END) if steps is None else Cursor(epoch, epoch * steps, (epoch + 1) * steps)
+
+    def tasks(self, cursor: Cursor) -> Iterator[StreamTask]:
+        number = cursor.epoch if self.batching.steps_per_epoch is None else None
+        first, parts = self.batching.rank * self.workers, self.batching.world_size * self.workers
+        # Backends deal tasks from worker 0 on, so empty ones lead up to the worker whose turn it is.
+        for turn in range(cursor.position - cursor.position % self.workers, cursor.stop):
+            batch, worker = divmod(turn, self.workers)
+            part = StreamPart(self.batching, number, first + worker, parts, self._shuffle)
+            yield StreamTask(part, batch if turn >= cursor.position else -1)
+
+    def advance(self, cursor: Cursor, tasks: int) -> Cursor:
+        position = max(cursor.position, cursor.position - cursor.position % self.workers + tasks)
+        return cursor._replace(position=min(position, cursor.stop))
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "order": {"kind": "stream", "shuffle_buffer": self._buffer if self._shuffle else None},
+            "world_size": self.batching.world_size,
+            "workers": self.workers,
+            "batch_size": self.batching.batch_size,
+            "steps_per_epoch": self.batching.steps_per_epoch,
+        }
+
+
+class Playhead:
+    """An open part of a stream. It only saves work: it seeks, by replay if need be, to whatever a task asks for."""
+
+    def __init__(self, reader: StreamReader, part: StreamPart) -> None:
+        self.part, self._reader = part, reader
+        self._items = self._open()
+        self.next_batch = 0
+
+    def _open(self) -> Iterator[tuple[Any, SampleKey]]:
+        batching, number, part, parts, shuffle = self.part
+        for current in itertools.count() if number is None else [number]:
+            empty = True
+            for item in self._reader._items(batching.seed, current, part, parts, shuffle):
+                empty = False
+                yield item
+            if empty and (number is None or parts == 1):
+                raise DataError(
+                    f"{type(self._reader).__name__} has no samples for worker {part} of {parts} in pass {current}. "
+                    "Check that it can be read more than once, or use fewer ranks or workers."
+                )
+
+    def take(self) -> list[tuple[Any, SampleKey]]:
+        size = self.part.batching.batch_size
+        items = list(itertools.islice(self._items, size))
+        self.next_batch += 1
+        return [] if self.part.batching.drop_last and len(items) < size else items

@@ -1,0 +1,35 @@
+"""Which rank this process is, and how many cores it may use."""
+
+import os
+
+import torch
+
+from datapipe.errors import DataError
+from datapipe.options import integer
+
+_MAX_DEFAULT_THREADS = 16
+
+
+def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The data-parallel rank and world size: as given, or else from `torch.distributed` or torchrun's variables."""
+    if rank is None and world_size == 1:
+        rank = 0
+    if rank is None and world_size is None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        world_size = int(os.environ.get("WORLD_SIZE") or 1)
+        if world_size > 1 and not os.environ.get("RANK"):
+            raise DataError(f"WORLD_SIZE is {world_size}, but RANK is not set. Pass rank and world_size.")
+        rank = int(os.environ["RANK"]) if world_size > 1 else 0
+    if rank is None or world_size is None:
+        raise DataError(f"rank is {rank} and world_size is {world_size}. Pass both, or neither.")
+    if integer("rank", rank, 0) >= integer("world_size", world_size):
+        raise DataError(f"rank is {rank}, but a world_size of {world_size} has the ranks 0 to {world_size - 1}.")
+    return int(rank), int(world_size)
+
+
+def default_threads() -> int:
+    """A thread for each core that this process may use, shared among the ranks of this machine."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    return max(1, min(cores, share, _MAX_DEFAULT_THREADS))

@@ -1,0 +1,111 @@
+"""NumPy's npy and npz files."""
+
+import functools
+import io
+import math
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+from datapipe.arrays import Array, ArrayReader, Source
+from datapipe.arrays.contiguous import ContiguousArray
+from datapipe.arrays.source import WholeArray
+from datapipe.arrays.views import ReversedArray
+from datapipe.errors import DataError
+from datapipe.storage.location import Blob, Location
+from datapipe.storage.zipped import ZipMembers
+
+_MAX_HEADER = 1 << 20
+_PICKLED = "it holds pickled Python objects, which are never loaded; save it as plain numeric arrays"
+
+
+class NumpyReader(ArrayReader):
+    """Reads `.npy` files, whose array is the field "data", and `.npz` files. The options are `ArrayReader`'s."""
+
+    extensions = (".npy", ".npz")
+    signatures = (npy.MAGIC_PREFIX, b"PK\x03\x04")
+
+    def _open_source(self, location: Location) -> Source:
+        blob = location.blob()
+        source = Source(resources=[blob])
+        head = bytes(blob.read(0, min(blob.size, 4096)))
+        if not head.startswith(npy.MAGIC_PREFIX):
+            _add_members(ZipMembers(blob), source)
+            return source
+        header = read_header(lambda n: head[:n] if n <= len(head) else bytes(blob.read(0, min(blob.size, n))))
+        if header.dtype.hasobject:
+            raise DataError(f"the array can't be loaded: {_PICKLED}.")
+        header.check_size(blob.size, "the file")
+        source.arrays["data"] = _stored(blob, 0, header)
+        return source
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype
+    size: int
+
+    def check_size(self, size: int, what: str) -> None:
+        needed = self.size + math.prod(self.shape) * self.dtype.itemsize
+        if size != needed:
+            fault = "truncated or damaged" if size < needed else "damaged, or several arrays were saved into it"
+            raise DataError(
+                f"{what} has {size:,} bytes, and its header (shape {self.shape}, {self.dtype}) needs {needed:,}. "
+                f"It is {fault}: copy or write it again."
+            )
+
+    def values(self, data: bytes) -> np.ndarray:
+        """The array in `data`, which begins with this header."""
+        return np.ndarray(self.shape, self.dtype, data, self.size, order="F" if self.fortran else "C")
+
+
+def read_header(head: Callable[[int], bytes]) -> Header:
+    """Parse an npy header. `head(n)` gives the first n bytes."""
+    start = head(12)
+    major, _ = npy.read_magic(io.BytesIO(start))
+    layout = struct.Struct("<H" if major == 1 else "<I")
+    (length,) = layout.unpack_from(start, npy.MAGIC_LEN)
+    if major not in (1, 2, 3) or length > _MAX_HEADER:
+        raise DataError(f"the npy header claims version {major} and {length:,} bytes. The file is damaged.")
+    size = npy.MAGIC_LEN + layout.size + length
+    text = head(size)[size - length :]
+    if major == 3:
+        # NumPy's public parser stops at version 2, which differs only in being Latin-1.
+        text = text.decode().encode("ascii", "backslashreplace")
+    shape, fortran, dtype = npy.read_array_header_2_0(io.BytesIO(struct.pack("<I", len(text)) + text), 4 * _MAX_HEADER)
+    if min(shape, default=0) < 0:
+        raise DataError(f"the npy header claims the shape {shape}. The file is damaged.")
+    return Header(shape, fortran, dtype, size)
+
+
+def _stored(blob: Blob, offset: int, header: Header) -> Array:
+    if header.fortran:
+        return ReversedArray(ContiguousArray(blob, offset + header.size, header.shape[::-1], header.dtype))
+    return ContiguousArray(blob, offset + header.size, header.shape, header.dtype)
+
+
+def _add_members(archive: ZipMembers, source: Source) -> None:
+    for member, entry in archive.members.items():
+        name = member.removesuffix(".npy")
+        if name == member or member.rpartition("/")[2].startswith("._"):
+            source.left_out[member] = "not an array"
+            continue
+        header = read_header(functools.partial(archive.head, member))
+        if header.dtype.hasobject:
+            source.left_out[name] = _PICKLED
+            continue
+        header.check_size(entry.file_size, f"member {member!r}")
+        if archive.is_stored(member):
+            source.arrays[name] = _stored(archive.blob, archive.offset(member), header)
+        else:
+            decode = functools.partial(_inflated, archive, member, header)
+            description = {"chunks": header.shape, "compression": "deflate"}
+            source.arrays[name] = WholeArray(decode, id(archive), header.shape, header.dtype, **description)
+
+
+def _inflated(archive: ZipMembers, member: str, header: Header) -> np.ndarray:
+    return header.values(archive.read(member))
