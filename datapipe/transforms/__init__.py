@@ -3,21 +3,30 @@
 from datapipe.transforms.base import Compose, Transform
 from datapipe.transforms.fields import BroadcastGlobalFeatures, ConcatFields, ConstantField, FieldSlice, Purge, Rename
 from datapipe.transforms.normalize import Normalize
+from datapipe.transforms.points import BoundingBoxFilter, CenterOfMass, CreateGrid, KNearestNeighbors, SubsamplePoints
+from datapipe.transforms.symmetry import RandomFlip, RandomRotate
 from datapipe.transforms.values import AddNoise, Cast, NormalizeVectors, Scale, Translate
 
 __all__ = [
     "AddNoise",
+    "BoundingBoxFilter",
     "BroadcastGlobalFeatures",
     "Cast",
+    "CenterOfMass",
     "Compose",
     "ConcatFields",
     "ConstantField",
+    "CreateGrid",
     "FieldSlice",
+    "KNearestNeighbors",
     "Normalize",
     "NormalizeVectors",
     "Purge",
+    "RandomFlip",
+    "RandomRotate",
     "Rename",
     "Scale",
+    "SubsamplePoints",
     "Transform",
     "Translate",
 ]
