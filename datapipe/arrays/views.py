@@ -1,5 +1,6 @@
 """Arrays that show another array in a different way."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,84 @@ class ReversedArray(ArrayView):
 
     def read_many(self, reads: Sequence[Read]) -> None:
         self.parent.read_many([(selection[::-1], out.T) for selection, out in reads])
+
+
+class SlicedArray(ArrayView):
+    """The rows from `start` to `stop` along one axis."""
+
+    def __init__(self, parent: Array, axis: int, start: int, stop: int) -> None:
+        super().__init__(parent, shape=(*parent.shape[:axis], stop - start, *parent.shape[axis + 1 :]))
+        self._axis, self._start = axis, start
+
+    def read_many(self, reads: Sequence[Read]) -> None:
+        self.parent.read_many([(self._shifted(selection), out) for selection, out in reads])
+
+    def _shifted(self, selection: Selection) -> Selection:
+        rows, start = selection[self._axis], self._start
+        rows = slice(rows.start + start, rows.stop + start) if isinstance(rows, slice) else rows + start
+        return (*selection[: self._axis], rows, *selection[self._axis + 1 :])
+
+    def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
+        if self._axis >= depth:
+            return super().gather(depth, slabs, out, places)
+        inner = math.prod(self.shape[self._axis + 1 : depth])
+        skipped = slabs // (inner * self.shape[self._axis]) * (self.parent.shape[self._axis] - self.shape[self._axis])
+        self.parent.gather(depth, slabs + (skipped + self._start) * inner, out, places)
+
+
+class PaddedArray(ArrayView):
+    """Lengthened to `shape`, with `fill` beyond the stored values."""
+
+    def __init__(self, parent: Array, shape: Sequence[int], fill: Any) -> None:
+        super().__init__(parent, shape=shape)
+        self._fill = fill
+
+    def read_many(self, reads: Sequence[Read]) -> None:
+        stored = []
+        for selection, out in reads:
+            inside = tuple(
+                slice(min(rows.start, end), min(rows.stop, end)) if isinstance(rows, slice) else rows[rows < end]
+                for rows, end in zip(selection, self.parent.shape, strict=True)
+            )
+            part = out[tuple(slice(0, _count(rows)) for rows in inside)]
+            if part.shape != out.shape:
+                out[...] = self._fill
+            if part.size:
+                stored.append((inside, part))
+        self.parent.read_many(stored)
+
+
+class BroadcastArray(ArrayView):
+    """Stored axes of length 1 dropped, and new axes added along which the values repeat.
+
+    Args:
+        axes: For each axis of `shape`, the parent's axis, in increasing order, or None for a new one.
+    """
+
+    def __init__(self, parent: Array, shape: Sequence[int], axes: Sequence[int | None]) -> None:
+        dims = [None if axis is None else parent.dims[axis] for axis in axes]
+        chunks = parent.chunks and [n if a is None else parent.chunks[a] for a, n in zip(axes, shape, strict=True)]
+        super().__init__(parent, shape=shape, dims=dims, chunks=chunks or None)
+        self._axes = tuple(axes)
+
+    def read_many(self, reads: Sequence[Read]) -> None:
+        stored = []
+        for selection, _ in reads:
+            rows = dict(zip(self._axes, selection, strict=True))
+            inner = tuple(rows.get(axis, slice(0, 1)) for axis in range(self.parent.ndim))
+            stored.append((inner, np.empty([_count(rows) for rows in inner], self.dtype)))
+        self.parent.read_many(stored)
+        for (_, out), (_, values) in zip(reads, stored, strict=True):
+            out[...] = values.reshape([1 if axis is None else values.shape[axis] for axis in self._axes])
+
+    def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
+        if self.nbytes != self.parent.nbytes or self._axes[:depth] != tuple(range(depth)):
+            return super().gather(depth, slabs, out, places)
+        self.parent.gather(depth, slabs, out.reshape(len(out), *self.parent.shape[depth:]), places)
+
+
+def _count(rows: Any) -> int:
+    return rows.stop - rows.start if isinstance(rows, slice) else len(rows)
 
 
 class MemberArray(ArrayView):
