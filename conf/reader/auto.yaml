@@ -1,0 +1,8 @@
+# The reader is chosen by the path, so only the options that formats share are listed. Add others with a +.
+_target_: datapipe.readers.open_reader
+path: ???
+format: null
+fields: null
+file_pattern: null
+coordinated_subsampling: null
+storage_options: null

@@ -1,0 +1,6 @@
+defaults:
+  - hdf5
+  - _self_
+
+_target_: datapipe.readers.ZarrReader
+missing_chunks: fill

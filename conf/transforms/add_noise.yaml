@@ -1,0 +1,4 @@
+add_noise:
+  _target_: datapipe.AddNoise
+  input_keys: ???
+  std: ???

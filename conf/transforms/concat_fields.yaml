@@ -1,0 +1,5 @@
+concat_fields:
+  _target_: datapipe.ConcatFields
+  input_keys: ???
+  output_key: ???
+  dim: -1

@@ -1,0 +1,4 @@
+rename:
+  _target_: datapipe.Rename
+  mapping: ???
+  strict: true

@@ -1,0 +1,7 @@
+# The reader's coordinated_subsampling is cheaper, but takes no weights.
+subsample_points:
+  _target_: datapipe.SubsamplePoints
+  input_keys: ???
+  n_points: ???
+  weights_key: null
+  if_short: error

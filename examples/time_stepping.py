@@ -1,0 +1,20 @@
+"""Learn to step a PDE forward from its trajectories. See docs/time-stepping.md.
+
+python examples/time_stepping.py                              # solves Burgers' equation, and learns from it
+python examples/time_stepping.py reader.path=1D_Burgers_Sols_Nu0.01.hdf5
+"""
+
+from typing import Any
+
+import app
+import solvers
+from forecasting import forecast
+from omegaconf import DictConfig
+
+
+def train(cfg: DictConfig) -> dict[str, Any]:
+    return forecast(cfg, app.read_splits(cfg, solvers.burgers, "burgers.hdf5"))
+
+
+if __name__ == "__main__":
+    app.main("time_stepping", train)
