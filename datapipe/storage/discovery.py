@@ -12,6 +12,7 @@ from datapipe.errors import DataError, listing
 from datapipe.options import plain
 from datapipe.storage.local import LocalLocation
 from datapipe.storage.location import Location
+from datapipe.storage.urls import Url, without_credentials
 
 MAX_BRACE_PATHS = 1_000_000
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:_-]+://")
@@ -23,15 +24,17 @@ class Found(NamedTuple):
     """Whether the path named one file or store, rather than a folder, a pattern or a list."""
 
 
-def locate(path: Any, storage_options: Mapping[str, Any] | None = None) -> Location:
+def locate(path: Any, storage_options: Mapping[str, Any] | None = None, markers: Sequence[str] = ()) -> Location:
+    """`markers` are files that show a URL to be a folder, where the server lists none."""
     if isinstance(path, Location):
         return path
     if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
-        raise DataError(f"path must be a file, a folder, a pattern, a URL or a list of them, not {path!r}.")
+        given = without_credentials(repr(path))
+        raise DataError(f"path must be a file, a folder, a pattern, a URL or a list of them, not {given}.")
     if _URL.match(text) and not text.startswith("file://"):
         from datapipe.storage.remote import RemoteLocation
 
-        return RemoteLocation(text, plain(storage_options) or {})
+        return RemoteLocation(text, plain(storage_options) or {}, markers)
     if storage_options:
         raise DataError(f"{text}: storage_options apply to URLs, and this is a local path. Remove them.")
     return LocalLocation(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
@@ -64,7 +67,7 @@ def find_files(
             raise DataError("path is an empty list, so there are no samples.")
         each = [find_files(item, extensions, markers, file_pattern, storage_options) for item in path]
         return Found([location for found in each for location in found.locations], False)
-    location = locate(path, storage_options)
+    location = locate(path, storage_options, markers)
     text = str(location)
     # A name that exists is taken literally. A server can't be asked that: it may answer anything to a pattern.
     kind = None if location.remote and re.search(r"[*{]", text) else location.kind()
@@ -77,8 +80,9 @@ def find_files(
     if kind == "file":
         return Found([location], True)
     if not isinstance(path, Location) and len(names := _expanded(os.fspath(path), location)) > 1:
-        if location.remote and file_pattern is None and "*" not in text:
-            return Found([locate(name, storage_options) for name in names], False)
+        # Files of the right kind are not looked for one by one. Names that may be folders have to be.
+        if location.remote and file_pattern is None and not re.search(r"[*?]", text) and _all_end(names, extensions):
+            return Found([locate(name, storage_options, markers) for name in names], False)
         return find_files(names, extensions, markers, file_pattern, storage_options)
     if not re.search(r"[*?[]", text):
         raise FileNotFoundError(f"{location}: no such file or folder. Check the path.")
@@ -98,6 +102,10 @@ def _expanded(pattern: str, shown: Location) -> list[str]:
     if huge or len(names) > MAX_BRACE_PATHS:
         raise DataError(f"{shown}: the braces stand for more than {MAX_BRACE_PATHS:,} paths. Narrow the range.")
     return names
+
+
+def _all_end(urls: list[str], extensions: tuple[str, ...]) -> bool:
+    return not extensions or all(Url.parse(url).name.lower().endswith(extensions) for url in urls)
 
 
 def _visible(locations: Iterable[Location]) -> list[Location]:
