@@ -45,6 +45,13 @@ class Dataset:
         wanted = on_gpu or self.reader.pin_memory if pin_memory is None else flag("pin_memory", pin_memory)
         self.pin_memory = wanted and can_pin(self.reader)
 
+    @staticmethod
+    def _of(source: Any) -> "Dataset":
+        """`source` if it is a Dataset, or else a Dataset over it."""
+        # A subclass's own `__getitem__` must not be bypassed, so it is loaded like any torch dataset.
+        native = isinstance(source, Dataset) and type(source).__getitem__ is Dataset.__getitem__
+        return source if native else Dataset(source)
+
     @property
     def _host_stage(self) -> Stage:
         return Stage(self.transforms, 0)

@@ -11,19 +11,20 @@ from datapipe.options import plain
 Key = str | Sequence[str]
 
 
-def name_of(key: Key) -> str:
+def name_of(key: Key, option: str = "") -> str:
     if isinstance(key, str):
         return key.strip("/")
     if isinstance(key, Sequence) and all(isinstance(part, str) for part in key):
         return "/".join(key)
-    raise DataError(f"A field name must be a string, not {key!r}. In YAML, put quotes around it.")
+    where = f" in {option}" if option else ""
+    raise DataError(f"A field name{where} must be a string, not {key!r}. In YAML, put quotes around it.")
 
 
-def names_of(keys: Key | Sequence[Key]) -> tuple[str, ...]:
+def names_of(keys: Key | Sequence[Key], option: str = "") -> tuple[str, ...]:
     """The names in an option that takes one field or several."""
     keys = plain(keys)
     many = isinstance(keys, Collection) and not isinstance(keys, str)
-    return tuple(dict.fromkeys(name_of(key) for key in keys)) if many else (name_of(keys),)
+    return tuple(dict.fromkeys(name_of(key, option) for key in (keys if many else [keys])))
 
 
 def path_of(name: str) -> tuple[str, ...]:

@@ -1,25 +1,23 @@
 """The loader: it joins a dataset, a plan and a backend, and owns the epoch and the saved position."""
 
-import copy
-import numbers
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from time import perf_counter
 from typing import Any, Self
 
 from datapipe.adapters import is_path
-from datapipe.backends import Backend, Workers
+from datapipe.backends import Backend
+from datapipe.backends.choice import choose_backend, choose_workers
 from datapipe.dataset import Dataset
 from datapipe.delivery import Courier, LoaderStats
 from datapipe.errors import DataError
 from datapipe.job import Job
-from datapipe.options import flag, integer, one_of, plain, settings
+from datapipe.options import flag, integer, one_of, plain
 from datapipe.order import Extent, Order, SamplerOrder, Sequential, Shuffle, WindowShuffle, as_order
 from datapipe.plan import Batching, Cursor, IndexedPlan, Plan
 from datapipe.reader import Reader
-from datapipe.registry import resolve
-from datapipe.stream import StreamPlan, StreamReader
-from datapipe.topology import default_threads, resolve_rank
+from datapipe.stream import StreamPlan
+from datapipe.topology import resolve_rank
 
 
 class DataLoader:
@@ -70,9 +68,7 @@ class DataLoader:
         max_failures: int = 100,
         timeout: float | None = None,
     ) -> None:
-        # A subclass's own `__getitem__` must not be bypassed, so it is loaded like any torch dataset.
-        native = isinstance(dataset, Dataset) and type(dataset).__getitem__ is Dataset.__getitem__
-        self.dataset: Dataset = dataset if native else Dataset(dataset)
+        self.dataset = Dataset._of(dataset)
         self._owns_reader = is_path(dataset)
         reader = self.dataset.reader
         self.batch_size, self.seed = integer("batch_size", batch_size), integer("seed", seed, 0)
@@ -80,13 +76,15 @@ class DataLoader:
             raise DataError(f"seed must be below 2**64, not {seed}.")
         if collate_fn is not None and (isinstance(collate_fn, type) or not callable(collate_fn)):
             raise DataError(f"collate_fn must be a callable such as PadCollator(...), not {collate_fn!r}.")
+        if mask_key is not None and not (isinstance(mask_key, str) and mask_key):
+            raise DataError(f"mask_key must be a field name or None, not {mask_key!r}.")
         self.rank, self.world_size = resolve_rank(rank, world_size)
         steps = None if steps_per_epoch is None else integer("steps_per_epoch", steps_per_epoch)
         batching = Batching(self.batch_size, self.seed, self.rank, self.world_size, flag("drop_last", drop_last), steps)
-        workers = _workers(reader, num_workers, prefetch_factor, timeout)
+        workers = choose_workers(reader, num_workers, prefetch_factor, timeout)
         self.num_workers = workers.count
         replace = one_of("on_error", on_error, ("raise", "replace")) == "replace"
-        self.backend = _backend(backend, reader)
+        self.backend = choose_backend(backend, reader)
         self._plan: Plan
         if isinstance(reader, Reader):
             self._plan = _indexed_plan(reader, batching, shuffle, sampler, self.backend)
@@ -98,7 +96,7 @@ class DataLoader:
         self._job = Job(
             self.dataset, collate_fn=collate_fn, with_metadata=collate_metadata, mask_key=mask_key, replace=replace
         )
-        self.backend.open(self._job, workers)
+        self.backend.open(self._job, workers, self._plan)
         stream_workers = self._plan.workers if isinstance(self._plan, StreamPlan) else None
         self._courier = Courier(self.dataset, integer("max_failures", max_failures, 0), stream_workers)
         self._run: Generator[Any, None, None] | None = None
@@ -207,34 +205,6 @@ class DataLoader:
             f"DataLoader({self.dataset.reader!r}, batch_size={self.batch_size}, backend={self.backend.name!r}, "
             f"num_workers={self.num_workers}, rank={self.rank}, world_size={self.world_size})"
         )
-
-
-def _workers(reader: Reader | StreamReader, count: int | None, prefetch_factor: int, timeout: float | None) -> Workers:
-    if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 < timeout < 1e9):
-        raise DataError(f"timeout must be a positive number of seconds, or None, not {timeout!r}.")
-    if count is None:
-        # A stream's batches depend on the number of workers, so that must not depend on the machine.
-        threads = default_threads() if isinstance(reader, Reader) else 1
-        count = threads if reader.thread_safe else int(timeout is not None)
-    if integer("num_workers", count, 0) == 0 and timeout is not None:
-        raise DataError("timeout can't interrupt a read in the calling thread. Set num_workers to 1 or more.")
-    return Workers(int(count), integer("prefetch_factor", prefetch_factor), timeout)
-
-
-def _backend(given: Any, reader: Reader | StreamReader) -> Backend:
-    if isinstance(given, Backend):
-        return copy.copy(given)
-    options = dict(plain(given)) if isinstance(given, Mapping) else {"name": given}
-    name = options.pop("name", None)
-    if not isinstance(name, str):
-        raise DataError(f'backend must be a name, an object such as TorchLoader() or {{"name": ...}}, not {given!r}.')
-    if name == "auto":
-        sharded = isinstance(reader, Reader) and reader._sharded
-        name = "shards" if sharded else "threads" if reader.thread_safe else "torch"
-    kind = resolve("backends", name)
-    if not (isinstance(kind, type) and issubclass(kind, Backend)):
-        raise DataError(f"backend {name!r} is not a subclass of datapipe.Backend.")
-    return settings(kind, options, f"backend {name!r}")
 
 
 def _indexed_plan(reader: Reader, batching: Batching, shuffle: Any, sampler: Any, backend: Backend) -> IndexedPlan:

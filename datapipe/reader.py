@@ -3,7 +3,7 @@
 import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -136,6 +136,19 @@ class Reader(BaseReader, ABC):
     def _blocks(self) -> np.ndarray | None:
         """The number of samples in each shard or file, if they are stored that way."""
         return None
+
+    @property
+    def _trajectories(self) -> np.ndarray | None:
+        """The number of samples in each trajectory, if samples are overlapping windows of them."""
+        return None
+
+    def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """For windows: the first time step of each within its trajectory, and the step after its last."""
+        return None
+
+    def _shards(self, indices: np.ndarray) -> Collection[Any]:
+        """If the reader is `_sharded`, the shards that hold these samples. Each has `hold()` and `drop()`."""
+        return ()
 
     @property
     def _shape_advice(self) -> str:

@@ -11,10 +11,20 @@ _BUILT_IN = {
         "hdf5": "datapipe.readers.hdf5:HDF5Reader",
         "zarr": "datapipe.readers.zarr:ZarrReader",
         "numpy": "datapipe.readers.numpy:NumpyReader",
+        "netcdf": "datapipe.readers.netcdf:NetCDFReader",
+        "mat": "datapipe.readers.mat:MatReader",
+        "vtk": "datapipe.readers.vtk:VTKReader",
+        "well": "datapipe.readers.well:WellReader",
+        "pdebench": "datapipe.readers.pdebench:PDEBenchReader",
+        "shards": "datapipe.readers.shards:TensorShardsReader",
+        "tar": "datapipe.readers.tar:TarReader",
+        "mds": "datapipe.readers.mds:MDSReader",
+        "files": "datapipe.readers.files:FileReader",
     },
     "backends": {
         "threads": "datapipe.backends.threads:ThreadLoader",
         "torch": "datapipe.backends.workers:TorchLoader",
+        "shards": "datapipe.backends.shards:TensorShardsLoader",
     },
 }
 

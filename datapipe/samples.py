@@ -1,7 +1,7 @@
 """What indexed readers and streams share: their options, and the step from loaded values to a sample."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from datapipe.locks import ProcessLock
 from datapipe.memory import as_tensor
 from datapipe.options import flag, plain
 from datapipe.rng import SampleKey, current_scope, is_user_code
+from datapipe.storage.location import Location
 from datapipe.subsampling import Subsampling, as_groups, subsample
 
 Metadata = dict[str, Any]
@@ -68,6 +69,11 @@ class BaseReader:
     def _supports_coordinated_subsampling(self) -> bool:
         """True if the reader subsamples while it reads. Otherwise that is done for it, after loading."""
         return False
+
+    @property
+    def _locations(self) -> Sequence[Location]:
+        """The files or stores that the samples come from, as far as is known."""
+        return ()
 
     @property
     def _runs_user_code(self) -> bool:

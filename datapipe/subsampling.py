@@ -41,7 +41,7 @@ class Subsampling:
     def __post_init__(self) -> None:
         self.n_points = integer("n_points", self.n_points)
         self.n_blocks = integer("n_blocks", self.n_blocks)
-        self.target_keys = names_of(self.target_keys)
+        self.target_keys = names_of(self.target_keys, "target_keys")
         self.axis = axis_or_name("The subsampling axis", self.axis)
         one_of("The subsampling method", self.method, ("uniform", "block"))
         one_of("if_short", self.if_short, ("error", "keep", "pad"))
@@ -57,6 +57,12 @@ class Subsampling:
     @property
     def mask_name(self) -> str:
         return self.mask_key or f"{self.target_keys[0]}_mask"
+
+    def axis_in(self, name: str, shape: Sequence[int]) -> int:
+        """The group's axis in a field that has no dimension names."""
+        if isinstance(self.axis, str) or not -len(shape) <= self.axis < len(shape):
+            raise DataError(f"target key {name!r} has shape {tuple(shape)}, with no axis {self.axis!r}.")
+        return self.axis % len(shape)
 
     def total(self, lengths: Mapping[str, int]) -> int:
         """The number of rows that the group's fields share."""
@@ -130,17 +136,14 @@ def check_mask_name(group: Subsampling, fields: Mapping[str, Any]) -> None:
 def subsample(fields: dict[str, torch.Tensor], groups: Sequence[Subsampling], key: SampleKey) -> None:
     """Replace loaded fields by the rows that a reader which subsamples while reading would give."""
     for number, group in enumerate(groups):
-        axis = group.axis
         for name in group.target_keys:
             check_field(name, fields, "target key")
-            if isinstance(axis, str) or not -fields[name].ndim <= axis < fields[name].ndim:
-                raise DataError(f"target key {name!r} has shape {tuple(fields[name].shape)}, with no axis {axis!r}.")
-        assert isinstance(axis, int)
         check_mask_name(group, fields)
-        rows = group.rows(group.total({name: fields[name].shape[axis] for name in group.target_keys}), key, number)
+        axes = {name: group.axis_in(name, fields[name].shape) for name in group.target_keys}
+        rows = group.rows(group.total({name: fields[name].shape[axis] for name, axis in axes.items()}), key, number)
         if isinstance(rows, list):
             rows = np.concatenate([np.arange(run.start, run.stop) for run in rows])
-        for name in group.target_keys:
+        for name, axis in axes.items():
             picked = fields[name].movedim(axis, 0)[torch.from_numpy(rows)]
             if group.if_short == "pad":
                 picked = torch.cat([picked, picked.new_zeros((group.n_points - len(rows), *picked.shape[1:]))])

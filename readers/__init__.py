@@ -6,19 +6,46 @@ from typing import TYPE_CHECKING, Any
 from datapipe.formats import open_reader
 
 if TYPE_CHECKING:
+    from datapipe.readers.files import FileReader
     from datapipe.readers.hdf5 import HDF5Reader
+    from datapipe.readers.mat import MatReader
+    from datapipe.readers.mds import MDSReader
+    from datapipe.readers.netcdf import NetCDFReader
     from datapipe.readers.numpy import NumpyReader
+    from datapipe.readers.pdebench import PDEBenchReader
+    from datapipe.readers.shards import TensorShardsReader
+    from datapipe.readers.tar import TarReader
+    from datapipe.readers.vtk import VTKReader
+    from datapipe.readers.well import WellReader
     from datapipe.readers.zarr import ZarrReader
 
 _MODULES = {
+    "FileReader": "files",
     "HDF5Reader": "hdf5",
+    "MatReader": "mat",
+    "MDSReader": "mds",
+    "NetCDFReader": "netcdf",
     "NumpyReader": "numpy",
+    "PDEBenchReader": "pdebench",
+    "TensorShardsReader": "shards",
+    "TarReader": "tar",
+    "VTKReader": "vtk",
+    "WellReader": "well",
     "ZarrReader": "zarr",
 }
 
 __all__ = [
+    "FileReader",
     "HDF5Reader",
+    "MDSReader",
+    "MatReader",
+    "NetCDFReader",
     "NumpyReader",
+    "PDEBenchReader",
+    "TarReader",
+    "TensorShardsReader",
+    "VTKReader",
+    "WellReader",
     "ZarrReader",
     "open_reader",
 ]

@@ -175,8 +175,9 @@ class _DirectChunks(ChunkedArray):
     def _looked_up(self, cell: Cell) -> Any:
         corner = tuple(number * chunk for number, chunk in zip(cell, self.chunks, strict=True))
         try:
-            mask, data = self._file.dataset(self._path).id.read_direct_chunk(corner)
-        except (RuntimeError, OSError):  # Unwritten or damaged: the library knows which.
+            # Without a buffer, h5py allocates an arbitrary size for a dataset that has no chunks yet.
+            mask, data = self._file.dataset(self._path).id.read_direct_chunk(corner, out=bytearray(self._chunk_bytes))
+        except (RuntimeError, OSError, ValueError):  # Unwritten, enlarged or damaged: the library knows which.
             return self._by_library(cell)
         return self._by_library(cell) if mask else data
 

@@ -30,6 +30,13 @@ class SampleIndex:
         self._offsets = _offsets(rows)
         self.size = int(self._offsets[-1])
 
+    @property
+    def trajectories(self) -> np.ndarray | None:
+        return None
+
+    def time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        return None
+
     def locate(self, indices: np.ndarray) -> Spots:
         """The spot of each sample or, for a window, of its first frame."""
         files = self._offsets.searchsorted(indices, side="right") - 1
@@ -37,20 +44,15 @@ class SampleIndex:
 
 
 class WindowIndex(SampleIndex):
-    """Samples are windows. A series is a file, or all files joined in time, and has `rows` trajectories.
-
-    Attributes:
-        frames: The number of time steps in each file.
-        starts: For each series, the first frame of each window of a trajectory.
-    """
+    """Samples are windows. A series is a file, or all files joined in time, and has `rows` trajectories."""
 
     def __init__(self, rows: np.ndarray, frames: np.ndarray, times: list[Times | None], window: TimeWindow) -> None:
         joined = window.across_files
         lengths = [int(frames.sum())] if joined else frames.tolist()
         breaks = gaps([times] if joined else [[each] for each in times], window)
-        self.window, self.frames, self.lengths = window, frames, lengths
-        self.starts = [_window_starts(length, gap, window) for length, gap in zip(lengths, breaks, strict=True)]
-        self._counts = np.array([len(starts) for starts in self.starts])
+        self.window = window
+        by_series = [_window_starts(length, gap, window) for length, gap in zip(lengths, breaks, strict=True)]
+        self._counts = np.array([len(starts) for starts in by_series])
         super().__init__(rows[: len(lengths)] * self._counts)
         self.rows = rows
         if not self.size:
@@ -60,9 +62,16 @@ class WindowIndex(SampleIndex):
             )
         # Frames are numbered through all files, so that a window within a file and one across files look alike.
         self._frame_offsets = _offsets(frames)
-        self._all_starts = np.concatenate([starts + self._frame_offsets[s] for s, starts in enumerate(self.starts)])
+        self._all_starts = np.concatenate([starts + self._frame_offsets[s] for s, starts in enumerate(by_series)])
         self._start_offsets = _offsets(self._counts)
-        self._steps = list(window.offsets().values())
+
+    @property
+    def trajectories(self) -> np.ndarray:
+        return np.repeat(self._counts, self.rows[: len(self._counts)])
+
+    def time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        first = self._first_frames(indices)[1] - self._frame_offsets[super().locate(indices).files]
+        return first, first + self.window.span
 
     def _first_frames(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         series, within, _ = super().locate(indices)

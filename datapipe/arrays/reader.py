@@ -69,11 +69,13 @@ class ArrayReader(Reader):
     ) -> None:
         check_names(type(self).__name__, reader_options, self._option_names())
         super().__init__(**reader_options)
-        defaults = flatten(plain(default_values) or {})
+        if not isinstance(default_values, Mapping | None):
+            raise DataError(f"default_values must be a dict from field names to values, not {default_values!r}.")
+        defaults = flatten({} if default_values is None else plain(default_values))
         reading = Reading(
-            fields=None if fields is None else names_of(fields),
+            fields=None if fields is None else names_of(fields, "fields"),
             sample_axis=None if sample_axis is None else axis_or_name("sample_axis", sample_axis),
-            static_fields=names_of(static_fields or ()),
+            static_fields=names_of(static_fields or (), "static_fields"),
             defaults={name: as_tensor(value, name).numpy().copy() for name, value in defaults.items()},
             window=None if time_window is None else settings(TimeWindow, time_window, "time_window"),
             crop=None if crop is None else settings(Crop, crop, "crop"),
@@ -198,6 +200,17 @@ class ArrayReader(Reader):
     @property
     def _blocks(self) -> np.ndarray:
         return self._index.blocks
+
+    @property
+    def _trajectories(self) -> np.ndarray | None:
+        return self._index.trajectories
+
+    def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        return self._index.time_spans(indices)
+
+    @property
+    def _locations(self) -> list[Location]:
+        return [location for locations in self._catalog.parts.values() for location in locations]
 
     @property
     def _shape_advice(self) -> str:

@@ -136,13 +136,13 @@ def _reads(
                 selection[axis] = slice(int(at[item]), int(at[item]) + 1)
         frame = out[(place, *as_stored, ...)]
         sample = place if samples is None else samples[place]
-        for runs in itertools.product(*(_runs(draws[sample][number]) for number in field.cuts.values())):
+        for runs in itertools.product(*(runs_of(draws[sample][number]) for number in field.cuts.values())):
             for axis, (rows, slots) in zip(field.cuts, runs, strict=True):
                 selection[axis], target[axis] = rows, slots
             yield tuple(selection), frame[(*target, ...)]
 
 
-def _runs(rows: Rows) -> list[tuple[Any, slice]]:
+def runs_of(rows: Rows) -> list[tuple[Any, slice]]:
     """Each run of rows, with where it goes."""
     if isinstance(rows, np.ndarray):
         return [(rows, slice(0, len(rows)))]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from datapipe.job import Job, Loaded
 from datapipe.order import Order
+from datapipe.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Backend(ABC):
     job: Job
     """`job(task, alone=...)` loads one batch. `alone` is true where no other thread of the process is loading."""
     workers: Workers
+    plan: Plan | None
+    """Where the tasks come from, for a backend that reads ahead by the order."""
 
     @classmethod  # noqa: B027
     def check_runtime(cls) -> None:
@@ -42,9 +45,9 @@ class Backend(ABC):
         """The order to use, given the one that the user or, unless `explicit`, the reader chose."""
         return order
 
-    def open(self, job: Job, workers: Workers) -> None:
+    def open(self, job: Job, workers: Workers, plan: Plan | None = None) -> None:
         """Called once. Refuse here what can't be run, and start workers only when `run` needs them."""
-        self.job, self.workers = job, workers
+        self.job, self.workers, self.plan = job, workers, plan
 
     @abstractmethod
     def run(self, tasks: Iterator[Any]) -> Iterator[Loaded]:

@@ -65,12 +65,17 @@ class _Pool:
 
     def stop(self, grace: float = _GRACE_SECONDS) -> None:
         self.cancel()
-        for queue in self.queues:
-            queue.put(None)
-        deadline = time.monotonic() + grace
-        for thread in self.threads:
-            if thread is not threading.current_thread() and self.pid == os.getpid():
-                thread.join(max(0, deadline - time.monotonic()))
+        stop_threads(self.threads, self.queues, grace)
+
+
+def stop_threads(threads: list[threading.Thread], queues: list[Any], grace: float = _GRACE_SECONDS) -> None:
+    """Ask threads to end, through their queues, and wait for at most `grace` seconds in all."""
+    for queue in queues:
+        queue.put(None)
+    deadline = time.monotonic() + grace
+    for thread in threads:
+        if thread is not threading.current_thread():
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 class ThreadLoader(Backend):

@@ -142,6 +142,13 @@ class LocalBlob(Blob):
     def mapped(self) -> Any:
         return self._map.get() if self.size else b""
 
+    def whole(self) -> Any:
+        if not hasattr(mmap, "MAP_POPULATE") or not self.size:
+            return super().whole()
+        # This reads the file into the page cache, which the ranks of a machine share, and copies nothing.
+        descriptor = _Descriptor(self.location.path, self.stamp)
+        return mmap.mmap(descriptor.number, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+
     def file(self) -> IO[bytes]:
         return open(self.location.path, "rb")
 

@@ -81,8 +81,9 @@ class Blob(ABC):
         """The whole file as a read-only buffer, if that can be had without reading it. Don't keep it."""
         return None
 
-    def will_need(self, starts: np.ndarray, length: int) -> None:  # noqa: B027
-        """Announce that these ranges of `mapped()` are about to be read."""
+    def whole(self) -> Any:
+        """The whole file as a read-only buffer, read now and in sequence."""
+        return self.read(0, self.size)
 
     def close(self) -> None:  # noqa: B027
         """Let go of descriptors. A later read reopens them."""

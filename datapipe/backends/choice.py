@@ -1,0 +1,44 @@
+"""The backend and the workers that a loader's options mean for a given reader."""
+
+import copy
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from datapipe.backends.base import Backend, Workers
+from datapipe.errors import DataError
+from datapipe.options import integer, plain, settings
+from datapipe.reader import Reader
+from datapipe.registry import resolve
+from datapipe.stream import StreamReader
+from datapipe.topology import default_threads
+
+
+def choose_workers(
+    reader: Reader | StreamReader, count: int | None, prefetch_factor: int, timeout: float | None
+) -> Workers:
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 < timeout < 1e9):
+        raise DataError(f"timeout must be a positive number of seconds, or None, not {timeout!r}.")
+    if count is None:
+        # A stream's batches depend on the number of workers, so that must not depend on the machine.
+        threads = default_threads() if isinstance(reader, Reader) else 1
+        count = threads if reader.thread_safe else int(timeout is not None)
+    if integer("num_workers", count, 0) == 0 and timeout is not None:
+        raise DataError("timeout can't interrupt a read in the calling thread. Set num_workers to 1 or more.")
+    return Workers(int(count), integer("prefetch_factor", prefetch_factor), timeout)
+
+
+def choose_backend(given: Any, reader: Reader | StreamReader) -> Backend:
+    if isinstance(given, Backend):
+        return copy.copy(given)
+    options = dict(plain(given)) if isinstance(given, Mapping) else {"name": given}
+    name = options.pop("name", None)
+    if not isinstance(name, str):
+        raise DataError(f'backend must be a name, an object such as TorchLoader() or {{"name": ...}}, not {given!r}.')
+    if name == "auto":
+        sharded = isinstance(reader, Reader) and reader._sharded
+        name = "shards" if sharded else "threads" if reader.thread_safe else "torch"
+    kind = resolve("backends", name)
+    if not (isinstance(kind, type) and issubclass(kind, Backend)):
+        raise DataError(f"backend {name!r} is not a subclass of datapipe.Backend.")
+    return settings(kind, options, f"backend {name!r}")

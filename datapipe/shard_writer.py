@@ -1,0 +1,262 @@
+"""Writing tensor shards: in parallel, in bounded memory, and so that a killed run can carry on."""
+
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from datapipe.backends.choice import choose_backend, choose_workers
+from datapipe.dataset import Dataset
+from datapipe.errors import DataError
+from datapipe.job import Job, Loaded
+from datapipe.keys import flatten
+from datapipe.memory import Memory
+from datapipe.options import flag, integer
+from datapipe.permutation import permute
+from datapipe.plan import Batching, Task
+from datapipe.reader import Reader
+from datapipe.rng import BatchKeys, SampleKey
+from datapipe.shard_encoding import Encoding
+from datapipe.shard_format import FORMAT, INDEX_NAME, MAX_INDEX_BYTES, SHARD_NAME, VERSION, pack_metadata
+from datapipe.storage.atomic import write_atomically
+from datapipe.storage.fingerprint import fingerprint
+from datapipe.stream import StreamPart, StreamTask
+
+_SHARD_BYTES = 64 << 20
+_MAX_SAMPLES_PER_SHARD = 1 << 16
+_RECIPE = ".unfinished.json"
+
+
+def write_shards(
+    source: Any,
+    path: str | os.PathLike[str],
+    *,
+    samples_per_shard: int | None = None,
+    shuffle: bool = False,
+    overwrite: bool = False,
+    shuffle_points: Sequence[Any] = (),
+    precision: Any = None,
+    metadata: bool = True,
+    seed: int = 0,
+    num_workers: int | None = None,
+    progress: bool | None = None,
+    distributed: bool = False,
+) -> Path:
+    """Store the samples of `source`, after its transforms, as tensor shards in the folder `path`.
+
+    The same call again carries on after a failure or a kill, and gives the same files as an unbroken one.
+
+    Args:
+        source: A Dataset, a reader, a path or a torch dataset. Random draws are those of epoch 0.
+        path: A local folder, which is made if need be.
+        samples_per_shard: The default makes shards of about 64 MiB.
+        shuffle: Store the samples in a random order, which makes a window shuffle as good as a full one.
+        overwrite: Replace the shards that are there. They stay readable until the new ones are complete.
+        shuffle_points: Fields whose rows are shuffled together, or several such lists, so that a block is a fair draw.
+        precision: "float32", "float16" or "bfloat16" for every wider float, or a dict of them by field.
+        metadata: Store each sample's metadata.
+        seed: The seed of the shuffles and of the source's draws.
+        num_workers: As for `DataLoader`. Each worker holds about three times a shard's size.
+        progress: Show a progress bar. The default is to do so on a terminal.
+        distributed: Share the work among the ranks of `torch.distributed`, all of which must make this call.
+    """
+    if "://" in os.fspath(path):
+        raise DataError("Shards are written to a local folder. Write them to a disk, then upload the folder.")
+    folder = Path(path).expanduser().absolute()
+    job = _ShardJob(Dataset._of(source), folder, Encoding.of(shuffle_points, precision), flag("metadata", metadata))
+    size = None if samples_per_shard is None else integer("samples_per_shard", samples_per_shard)
+    writer = _Writer(job, integer("seed", seed, 0), flag("shuffle", shuffle), size, num_workers)
+    ranks = torch.distributed.get_world_size() if flag("distributed", distributed) else 1
+    rank = torch.distributed.get_rank() if distributed else 0
+    try:
+        done = _on_first_rank(ranks, lambda: writer.prepare(flag("overwrite", overwrite)))
+        writer.write(done, rank, ranks, progress if rank == 0 else False)
+        if ranks > 1:
+            torch.distributed.barrier()
+        _on_first_rank(ranks, writer.finish)
+    finally:
+        job.reader._release()
+    return folder
+
+
+def _on_first_rank(ranks: int, step: Any) -> Any:
+    """Run `step` on rank 0, and give every rank its result or its error."""
+    if ranks == 1:
+        return step()
+    outcome: list[Any] = [None]
+    if torch.distributed.get_rank() == 0:
+        try:
+            outcome[0] = step()
+        except (DataError, OSError) as error:
+            outcome[0] = error
+    torch.distributed.broadcast_object_list(outcome)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]
+
+
+def _note(folder: Path, number: int) -> Path:
+    """Where a finished shard's entry waits for the index."""
+    return folder / f".shard-{number:05d}.json"
+
+
+class _ShardJob(Job):
+    """Its tasks are `(shard number, task)`. The worker that loads a shard also writes it."""
+
+    def __init__(self, dataset: Dataset, folder: Path, encoding: Encoding, keep_metadata: bool) -> None:
+        super().__init__(dataset, collate_fn=list, with_metadata=True)
+        self.memory, self.device = Memory(), None
+        self.folder, self.encoding, self.keep_metadata = folder, encoding, keep_metadata
+        self._batch_stage = dataset._device_stage
+
+    def __call__(self, task: Any, *, alone: bool) -> Loaded:
+        number, inner = task
+        if (shard := self.build(number, inner, alone)) is None:
+            return Loaded(None, ended=True)
+        data, entry = shard
+        write_atomically(self.folder / entry["file"], data)
+        write_atomically(_note(self.folder, number), json.dumps(entry).encode())
+        return Loaded(None, data=entry["samples"])
+
+    def samples(self, task: Any, alone: bool) -> tuple[list[Any], list[dict[str, Any]], list[SampleKey]]:
+        loaded = super().__call__(task, alone=alone)
+        samples, notes, keys = [], [], list(loaded.keys or ())
+        for item, note, key in zip(loaded.data or (), loaded.metadata or (), keys, strict=True):
+            if isinstance(item, tuple) and len(item) == 2 and item[1] is note:
+                item = item[0]
+            elif not isinstance(item, Mapping):
+                item = (
+                    {str(place): part for place, part in enumerate(item)}
+                    if isinstance(item, tuple | list)
+                    else {"data": item}
+                )
+            data, text = (item, {}) if isinstance(item, TensorDict) else self.reader._as_sample(item, key, copy=False)
+            samples.append(self._batch_stage(data.unsqueeze(0), [key], False)[0] if self._batch_stage else data)
+            renamed = {"original_index" if name == "index" else name: value for name, value in note.items()}
+            notes.append({name: value for name, value in (text | renamed).items() if name != "padding"})
+        return samples, notes, keys
+
+    def build(self, number: int, task: Any, alone: bool) -> tuple[bytes, dict[str, Any]] | None:
+        samples, notes, keys = self.samples(task, alone)
+        if not samples:
+            return None
+        try:
+            data, fields = self.encoding.encode(samples, keys)
+        except DataError as error:
+            raise DataError(f"Could not store {self._naming(keys)}: {error}") from None
+        digest = hashlib.sha256(data).hexdigest()
+        # With the checksum in its name, a new shard never replaces a different one that an index still lists.
+        entry = {"file": f"shard-{number:05d}-{digest[:8]}.safetensors", "samples": len(samples), "bytes": len(data)}
+        return data, entry | {
+            "sha256": digest,
+            "fields": fields,
+            "metadata": pack_metadata(notes if self.keep_metadata else []),
+        }
+
+
+class _Writer:
+    def __init__(self, job: _ShardJob, seed: int, shuffle: bool, size: int | None, num_workers: int | None) -> None:
+        self._job, self._folder, self._seed, self._shuffle = job, job.folder, seed, shuffle
+        reader = job.reader
+        self._total = len(reader) if isinstance(reader, Reader) else None
+        if self._total is None and (num_workers or 0) > 1:
+            raise DataError("A stream is written in order, by one worker. Leave out num_workers.")
+        self._workers = choose_workers(reader, num_workers, 1, None)
+        first = [] if self._total == 0 else job.samples(self._task(0, 1), alone=True)[0]
+        if not first:
+            raise DataError("There are no samples to write. Check the source.")
+        sample_bytes = sum(getattr(value, "nbytes", 0) for value in flatten(first[0]).values())
+        self._size = size or min(_MAX_SAMPLES_PER_SHARD, max(1, _SHARD_BYTES // max(1, sample_bytes)))
+        job.release()
+
+    def _task(self, number: int, size: int) -> Task | StreamTask:
+        if self._total is None:
+            return StreamTask(StreamPart(Batching(size, self._seed, 0, 1, False, None), 0, 0, 1, self._shuffle), number)
+        indices = np.arange(number * size, min((number + 1) * size, self._total))
+        if self._shuffle:
+            indices = permute(indices, self._total, SampleKey(self._seed, 0, 0).bits("stored order"))
+        return Task(BatchKeys(self._seed, 0, indices, np.zeros_like(indices)))
+
+    def _numbers(self) -> Iterable[int]:
+        return itertools.count() if self._total is None else range(-(-self._total // self._size))
+
+    def prepare(self, overwrite: bool) -> set[int]:
+        """Returns the shards that an earlier run of this same call finished."""
+        job, folder = self._job, self._folder
+        settings = (self._total, self._size, self._seed, self._shuffle, job.encoding, job.keep_metadata)
+        # With `overwrite` in the recipe, only a run that was allowed to replace an index can resume beside one.
+        recipe = json.dumps([repr(settings), overwrite, fingerprint(job.reader._locations)]).encode()
+        resuming = (folder / _RECIPE).exists() and (folder / _RECIPE).read_bytes() == recipe
+        notes = sorted(folder.glob(".shard-*.json")) if resuming else []
+        entries = {int(note.stem.removeprefix(".shard-")): json.loads(note.read_bytes()) for note in notes}
+        if entries:
+            # Transforms can't be compared, but what they make can.
+            number = min(entries)
+            again = job.build(number, self._task(number, self._size), alone=True)
+            job.release()
+            resuming = again is not None and json.dumps(again[1]) == json.dumps(entries[number])
+        if (folder / INDEX_NAME).exists() and not overwrite and not resuming:
+            raise FileExistsError(f"{folder} already holds shards. Pass overwrite=True to replace them.")
+        folder.mkdir(parents=True, exist_ok=True)
+        if not resuming:
+            for note in folder.glob(".shard-*.json"):
+                note.unlink()
+            write_atomically(folder / _RECIPE, recipe)
+            return set()
+        files = {number: folder / entry["file"] for number, entry in entries.items()}
+        return {
+            number
+            for number, file in files.items()
+            if file.exists() and file.stat().st_size == entries[number]["bytes"]
+        }
+
+    def write(self, done: set[int], rank: int, ranks: int, progress: bool | None) -> None:
+        from rich.console import Console
+        from rich.progress import Progress
+
+        def mine(numbers: Iterable[int]) -> Iterator[int]:
+            return (number for number in numbers if number % ranks == rank and number not in done)
+
+        backend = choose_backend("threads" if self._job.reader.thread_safe else "torch", self._job.reader)
+        backend.open(self._job, self._workers)
+        console = Console(stderr=True)
+        shown = console.is_terminal if progress is None else progress
+        tasks = ((number, self._task(number, self._size)) for number in mine(self._numbers()))
+        with closing(backend), Progress(console=console, disable=not shown) as bar:
+            row = bar.add_task("Writing shards", total=self._total and sum(1 for _ in mine(self._numbers())))
+            for loaded in backend.run(tasks):
+                if loaded.ended:
+                    break
+                bar.advance(row)
+
+    def finish(self) -> None:
+        folder, shards, fields = self._folder, [], None
+        for number in self._numbers():
+            if self._total is None and not _note(folder, number).exists():
+                break
+            shards.append(entry := json.loads(_note(folder, number).read_bytes()))
+            own = entry.pop("fields")
+            if own != (fields := own if fields is None else fields):
+                raise DataError(
+                    f"All samples must have the same fields and dtypes, but shard 0 has {fields} and shard {number} has "
+                    f"{own}. Choose fields, or add a Cast transform."
+                )
+        total = sum(shard["samples"] for shard in shards)
+        index = json.dumps({"format": FORMAT, "version": VERSION, "samples": total, "fields": fields, "shards": shards})
+        if len(index) > MAX_INDEX_BYTES:
+            raise DataError(f"The index would be over {MAX_INDEX_BYTES:,} bytes. Pass metadata=False.")
+        write_atomically(folder / INDEX_NAME, index.encode())
+        listed = {shard["file"] for shard in shards}
+        for file in folder.iterdir():
+            scrap = file.name.startswith((".shard-", "..shard-", f".{INDEX_NAME}.", f".{_RECIPE}."))
+            if scrap or (SHARD_NAME.fullmatch(file.name) and file.name not in listed):
+                file.unlink()
+        (folder / _RECIPE).unlink()

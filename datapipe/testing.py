@@ -1,0 +1,250 @@
+"""Checks for the authors of readers and backends. Each raises an AssertionError that lists what would break."""
+
+import itertools
+import json
+import multiprocessing
+import pickle
+import random
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from datapipe.backends import Backend
+from datapipe.backends.workers import TorchLoader
+from datapipe.errors import describe
+from datapipe.keys import flatten
+from datapipe.loader import DataLoader
+from datapipe.memory import Memory, raw_bytes
+from datapipe.reader import Reader
+from datapipe.rng import BatchKeys, SampleKey, globals_restored, seed_globals
+from datapipe.stream import StreamReader
+
+__all__ = ["check_backend", "check_reader"]
+
+_TIMEOUT = 30
+
+
+def check_reader(reader: Reader | StreamReader, *, samples: int = 8) -> None:
+    """Load up to `samples` samples in the ways that loaders do, and report every difference.
+
+    It looks for unstable keys and dtypes, use of the global generators, draws that don't repeat, a `_load_batch` that
+    disagrees with `_load_sample`, and trouble with pickling, forking and threads.
+    """
+    checker = _ReaderChecks(reader, samples) if isinstance(reader, Reader) else _StreamChecks(reader, samples)
+    _report(type(reader).__name__, checker.all())
+
+
+def check_backend(backend: Backend | str, *, num_workers: int = 2) -> None:
+    """Check that a backend gives the batches of the calling thread: in order, on ranks, after a break and a resume."""
+
+    def loader(**options: Any) -> DataLoader:
+        options = {"backend": backend, "num_workers": num_workers} | options
+        return DataLoader(
+            _Probe(options.pop("broken", None)), 3, shuffle=True, seed=5, collate_metadata=True, **options
+        )
+
+    def agrees(**options: Any) -> None:
+        with loader(**options) as ours, loader(**options, backend="threads", num_workers=0) as reference:
+            next(iter(ours))
+            next(iter(reference))
+            for _ in range(2):
+                _compare(_batches(list(ours)), _batches(reference), "its batches differ from the calling thread's")
+
+    def resumes() -> None:
+        with loader() as first, loader() as second:
+            batches = iter(first)
+            next(batches)
+            second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+            _compare(_batches(second), _batches(batches), "a resumed loader does not carry on with the next batch")
+
+    def raises() -> None:
+        with loader(broken=7) as broken:
+            try:
+                list(broken)
+            except RuntimeError as error:
+                assert "sample 7" in str(error), "a reader's error does not name the sample"
+            else:
+                raise AssertionError("a reader's error is lost")
+
+    checks = {"Batches": agrees, "Ranks": lambda: agrees(rank=1, world_size=2), "Resume": resumes, "Errors": raises}
+    _report(f"The backend {backend}", checks)
+
+
+def _report(subject: str, checks: Mapping[str, Callable[[], None]]) -> None:
+    problems = []
+    for topic, check in checks.items():
+        try:
+            with globals_restored():
+                check()
+        except AssertionError as error:
+            problems.append(f"- {topic}: {error}")
+        except Exception as error:
+            problems.append(f"- {topic}: {describe(error)}")
+    if problems:
+        raise AssertionError("\n".join([f"{subject} would break:", *problems]))
+
+
+def _frozen(data: Any) -> dict[str, Any]:
+    """A value that is equal for equal bits."""
+    return {
+        name: (value.dtype, value.shape, raw_bytes(value.contiguous()).tobytes())
+        for name, value in flatten(data).items()
+    }
+
+
+def _batches(batches: Iterable[Any]) -> list[Any]:
+    return [(_frozen(data), metadata) for data, metadata in batches]
+
+
+def _compare(found: Any, wanted: Any, problem: str) -> None:
+    if found != wanted:
+        raise AssertionError(f"{problem}.")
+
+
+def _global_states() -> Any:
+    return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()
+
+
+class _Checks:
+    def __init__(self, reader: Any, samples: int) -> None:
+        self.reader, self.count = reader, samples
+
+    def load(self, reader: Any) -> list[Any]:
+        raise NotImplementedError
+
+    def values(self, reader: Any = None) -> list[Any]:
+        seed_globals(0)
+        return [_frozen(data) for data, _ in self.load(self.reader if reader is None else reader)]
+
+    def all(self) -> dict[str, Callable[[], None]]:
+        return {
+            "Keys": self.keys,
+            "Global generators": self.global_generators,
+            "Repeatability": self.repeats,
+            "Pickling": self.pickles,
+            "Forking": self.forks,
+        }
+
+    def keys(self) -> None:
+        kinds = [{name: str(field[0]) for name, field in sample.items()} for sample in self.values()]
+        _compare(bool(kinds), True, "there are no samples")
+        for kind in kinds:
+            _compare(
+                kind, kinds[0], f"one sample has the fields {kind}, and another {kinds[0]}, so they can't be batched"
+            )
+
+    def draws_globally(self) -> bool:
+        before = _global_states()
+        self.load(self.reader)
+        return _global_states() != before
+
+    def global_generators(self) -> None:
+        _compare(
+            self.draws_globally(), False, "it draws from `random`, `np.random` or torch's generator. Use `self.rng`"
+        )
+
+    def repeats(self) -> None:
+        _compare(self.values(), self.values(), "one sample loaded twice differs. Draw only from `self.rng`")
+
+    def pickles(self) -> None:
+        samples = self.load(self.reader)
+        try:
+            clone = pickle.loads(pickle.dumps(self.reader))
+        except Exception as error:
+            advice = "Open files on first use, and leave them out in `__getstate__`"
+            raise AssertionError(f"spawned workers can't get a copy ({describe(error)}). {advice}.") from error
+        try:
+            pickle.dumps([metadata for _, metadata in samples])
+        except Exception as error:
+            raise AssertionError(f"metadata can't leave a worker ({describe(error)}). Use plain values.") from error
+        _compare(self.values(clone), self.values(), "a pickled copy gives other values")
+
+    def through_loader(self, **options: Any) -> list[Any]:
+        with DataLoader(self.reader, rank=0, world_size=1, collate_fn=_first, **options) as loader:
+            return [_frozen(data) for data in itertools.islice(loader, 4 * self.count)]
+
+    def loader_options(self) -> dict[str, Any]:
+        return {"num_workers": 1}
+
+    def forks(self) -> None:
+        if "fork" not in multiprocessing.get_all_start_methods():
+            return
+        options = self.loader_options()
+        wanted = self.through_loader(**options | {"num_workers": 0})
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            found = self.through_loader(**options, backend=TorchLoader("fork"), timeout=_TIMEOUT)
+        _compare(found, wanted, "forked workers give other values. Open files anew in each process")
+
+
+class _ReaderChecks(_Checks):
+    def __init__(self, reader: Reader, samples: int) -> None:
+        super().__init__(reader, samples)
+        self.indices = np.unique(np.linspace(0, len(reader) - 1, min(samples, len(reader))).astype(np.int64)).tolist()
+        self.sample_keys = [SampleKey(0, 0, index) for index in self.indices]
+
+    def load(self, reader: Reader) -> list[Any]:
+        return [reader._read(key) for key in self.sample_keys]
+
+    def loader_options(self) -> dict[str, Any]:
+        return {"num_workers": 2, "sampler": self.indices * 4}
+
+    def all(self) -> dict[str, Callable[[], None]]:
+        return super().all() | {"Whole batches": self.batches, "Threads": self.threads}
+
+    def batches(self) -> None:
+        if (
+            self.sample_keys
+            and (batch := self.reader._read_batch(BatchKeys.of(self.sample_keys), Memory())) is not None
+        ):
+            rows = [_frozen(batch[place]) for place in range(len(self.indices))]
+            _compare(rows, self.values(), "`_load_batch` and `_load_sample` disagree")
+
+    def threads(self) -> None:
+        if not self.draws_globally():  # That is reported on its own.
+            wanted = self.through_loader(**self.loader_options() | {"num_workers": 0})
+            found = self.through_loader(
+                **self.loader_options() | {"num_workers": 4}, backend="threads", timeout=_TIMEOUT
+            )
+            _compare(
+                found, wanted, "threads give other values. Share no state between loads, or set thread_safe = False"
+            )
+
+
+class _StreamChecks(_Checks):
+    def load(self, reader: StreamReader) -> list[Any]:
+        return list(itertools.islice(reader, self.count))
+
+    def all(self) -> dict[str, Callable[[], None]]:
+        return super().all() | {"Parts": self.parts}
+
+    def parts(self) -> None:
+        def size(part: int, parts: int) -> int:
+            return sum(1 for _ in itertools.islice(self.reader._items(0, 0, part, parts, False), 1000))
+
+        if (whole := size(0, 1)) < 1000:
+            _compare(sum(size(part, 3) for part in range(3)), whole, "the parts of `_iter_part` repeat or miss samples")
+
+
+def _first(samples: list[Any]) -> Any:
+    return samples[0][0]
+
+
+class _Probe(Reader):
+    thread_safe = True
+
+    def __init__(self, broken: int | None) -> None:
+        super().__init__()
+        self._broken = broken
+
+    def __len__(self) -> int:
+        return 11
+
+    def _load_sample(self, index: int) -> dict[str, Any]:
+        if index == self._broken:
+            raise StopIteration
+        nested = {"flag": np.bool_(index % 2), "wave": np.complex64(1j * index), "wide": np.uint16(60_000 + index)}
+        return {"id": np.int64(2**40 + index), "noise": self.rng.random((2, 3)), "nested": nested}

@@ -1,0 +1,159 @@
+"""The whole-batch path, the per-sample path and each format's own library all give the same values."""
+
+import tempfile
+import warnings
+from pathlib import Path
+
+import h5py
+import hdf5plugin
+import numcodecs
+import numpy as np
+import pytest
+import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from zarr import codecs
+
+from datapipe.keys import flatten
+from datapipe.memory import Memory
+from datapipe.readers import open_reader
+from datapipe.rng import BatchKeys, SampleKey
+
+DTYPES = ["?", "u1", "<i2", ">u2", ">i4", "<u8", "<f2", "<f4", ">f4", ">f8", "<c8", ">c16"]
+HDF5_FILTERS = [
+    {},
+    {"compression": "gzip"},
+    {"compression": "gzip", "shuffle": True},
+    {"shuffle": True},
+    {"compression": "lzf"},
+    {"compression": "gzip", "fletcher32": True},
+    dict(hdf5plugin.Zstd()),
+    dict(hdf5plugin.Blosc()),
+    dict(hdf5plugin.LZ4()),
+]
+
+
+def write_hdf5(draw, path, values, chunks, written):
+    options = draw(st.none() | st.sampled_from(HDF5_FILTERS))
+    options = {} if options is None else {"chunks": chunks, **options}
+    with h5py.File(path.with_suffix(".h5"), "w", userblock_size=draw(st.sampled_from([0, 512]))) as file:
+        dataset = file.create_dataset("data", values.shape, values.dtype, fillvalue=values.dtype.type(1), **options)
+        if written:
+            dataset[:written] = values[:written]
+    with h5py.File(path.with_suffix(".h5")) as file:
+        return path.with_suffix(".h5"), file["data"][...]
+
+
+def write_zarr(draw, path, values, chunks, written):
+    def pick(*choices):
+        return draw(st.sampled_from(choices))
+
+    if pick(2, 3) == 2:
+        options = {
+            "zarr_format": 2,
+            "compressors": pick(
+                None, numcodecs.Blosc(), numcodecs.Zstd(), numcodecs.Zlib(), numcodecs.GZip(), numcodecs.LZ4()
+            ),
+            "filters": pick(None, [numcodecs.Shuffle(values.dtype.itemsize)]),
+            "order": pick("C", "F"),
+            "chunk_key_encoding": {"name": "v2", "separator": pick(".", "/")},
+        }
+    else:
+        zstd, crc = codecs.ZstdCodec(checksum=True), codecs.Crc32cCodec()
+        options = {
+            "compressors": pick(None, zstd, codecs.GzipCodec(), codecs.BloscCodec(), [zstd, crc], [crc, zstd]),
+            "filters": pick(None, [codecs.TransposeCodec(order=draw(st.permutations(range(values.ndim))))]),
+            "serializer": codecs.BytesCodec(endian=pick("little", "big")),
+            "shards": pick(
+                None, *({"shape": [2 * n for n in chunks], "index_location": at} for at in ("start", "end"))
+            ),
+            "chunk_key_encoding": {"name": pick("default", "v2"), "separator": pick(".", "/")},
+        }
+        values = values.astype(values.dtype.newbyteorder("="))
+    path = path.with_suffix(".zarr")
+    array = zarr.create_array(
+        path, shape=values.shape, dtype=values.dtype, chunks=chunks, fill_value=values.dtype.type(1), **options
+    )
+    if written:
+        array[:written] = values[:written]
+    return path, zarr.open_array(path, mode="r")[...]
+
+
+def write_numpy(draw, path, values, chunks, written):
+    values = np.asarray(values, order=draw(st.sampled_from("CF")))
+    save = draw(st.sampled_from([np.save, np.savez, np.savez_compressed]))
+    if save is np.save:
+        save(path.with_suffix(".npy"), values)
+        return path.with_suffix(".npy"), np.load(path.with_suffix(".npy"))
+    save(path.with_suffix(".npz"), data=values)
+    return path.with_suffix(".npz"), np.load(path.with_suffix(".npz"))["data"]
+
+
+@st.composite
+def readings(draw, shape):
+    """Reader options for arrays of this shape."""
+    axes = draw(st.just(range(len(shape))) | st.permutations(range(len(shape))))
+    sample_axis = axes[0] if draw(st.booleans()) else None
+    left = [axis for axis in axes if axis != sample_axis]
+    options = {"sample_axis": sample_axis}
+    if left and shape[left[0]] > 1 and draw(st.booleans()):
+        options["time_window"] = {"inputs": draw(st.integers(1, shape[left[0]] - 1)), "axis": left.pop(0)}
+    frame = [shape[axis] for axis in sorted(left)]
+    cut = draw(st.permutations(range(len(frame))))
+    if cut and draw(st.booleans()):
+        axis = cut.pop()
+        group = {"n_points": draw(st.integers(1, frame[axis])), "method": draw(st.sampled_from(["uniform", "block"]))}
+        options["coordinated_subsampling"] = group | {"target_keys": ["data"], "axis": axis}
+    if cut and draw(st.booleans()):
+        options["crop"] = {"size": [draw(st.integers(1, frame[axis])) for axis in cut], "axes": cut, "periodic": True}
+    return options
+
+
+def expected(reader, stored, options, key):
+    """The sample, cut from the library's values with plain NumPy."""
+    metadata = reader._read_metadata(key)
+    values, axes = stored[metadata["source_file"]], [options["sample_axis"], options.get("time_window", {}).get("axis")]
+    outer = [axis for axis in axes if axis is not None]
+    values = np.moveaxis(values, outer, range(len(outer)))
+    values = values if axes[0] is None else values[metadata["source_index"], ...]
+    timed, cuts = axes[1] is not None, {}
+    for group in reader._subsampling:
+        cuts[group.axis] = group.rows(values.shape[timed + group.axis], key, 0)
+    for number, axis in enumerate(crop.axes if (crop := reader._catalog.reading.crop) else ()):
+        cuts[axis] = crop.rows(number, values.shape[timed + axis], key)
+    for axis, rows in cuts.items():
+        values = values.take(rows if isinstance(rows, np.ndarray) else np.r_[tuple(rows)], timed + axis)
+    if not timed:
+        return {"data": values}
+    values, inputs = values[metadata["time_index"] :], options["time_window"]["inputs"]
+    return {"input/data": values[:inputs], "target/data": values[inputs : inputs + 1]}
+
+
+@pytest.mark.parametrize("write", [write_hdf5, write_zarr, write_numpy])
+@settings(max_examples=150)
+@given(data=st.data())
+def test_batches_and_samples_equal_the_librarys_values(write, data):
+    shape = data.draw(st.lists(st.integers(1, 6), min_size=1, max_size=4))
+    frames = st.integers(0, len(shape)).map(lambda depth: (1,) * depth + tuple(shape[depth:]))
+    chunks = data.draw(frames | st.tuples(*(st.integers(1, length) for length in shape)))
+    dtype, options = np.dtype(data.draw(st.sampled_from(DTYPES))), data.draw(readings(shape))
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        stored = {}
+        for file in range(data.draw(st.integers(1, 2))):
+            values = np.random.default_rng(file).integers(0, 2 if dtype.kind == "b" else 250, shape)
+            values = (values * (1 + 2j) if dtype.kind == "c" else values).astype(dtype)
+            written = data.draw(st.just(shape[0]) | st.integers(0, shape[0]))
+            path, stored[str(path)] = write(data.draw, Path(folder, str(file)), values, chunks, written)
+        with open_reader(list(stored), **options) as reader:
+            indices = data.draw(st.lists(st.integers(0, len(reader) - 1), min_size=1, max_size=5))
+            keys = [SampleKey(0, 0, index, place) for place, index in enumerate(indices)]
+            batch = flatten(reader._read_batch(BatchKeys.of(keys), Memory()))
+            for place, key in enumerate(keys):
+                sample, wanted = flatten(reader._read(key)[0]), expected(reader, stored, options, key)
+                assert sample.keys() == batch.keys() == wanted.keys()
+                for name, values in wanted.items():
+                    for found in (sample[name], batch[name][place]):
+                        np.testing.assert_array_equal(
+                            found.numpy(), values.astype(dtype.newbyteorder("=")), strict=True
+                        )
