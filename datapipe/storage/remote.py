@@ -158,14 +158,14 @@ class RemoteBlob(Blob):
         (reply,) = location._transfers.get([(location._url, 0, _HEAD_BYTES)])
         if reply is None:
             raise FileNotFoundError(f"{location}: no such file. Check the URL.")
-        self.size, self._version = reply.version.size, reply.version
+        self.size, self.stamp = reply.version.size, reply.version
         self._head = cut(location._url, reply, 0, _HEAD_BYTES)
         self._ranges_ignored = reply.ranges_ignored
         self._lock = ProcessLock()
         self._whole = self._new_handle()
 
     def _new_handle(self) -> Handle[bytes]:
-        download = functools.partial(_whole_file, self.location._transfers, self.location._url, self._version)
+        download = functools.partial(_whole_file, self.location._transfers, self.location._url, self.stamp)
         return Handle(download, DECODED, self.size)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -187,7 +187,7 @@ class RemoteBlob(Blob):
         # An object store gives each connection only so much, so a long range goes as several requests.
         url, parts = self.location._url, [range(start, stop, REQUEST_BYTES) for start, stop in ranges]
         wanted = [(url, at, min(at + REQUEST_BYTES, part.stop)) for part in parts for at in part]
-        pieces = iter(self.location._transfers.read(wanted, {url: self._version}))
+        pieces = iter(self.location._transfers.read(wanted, {url: self.stamp}))
         return [b"".join([next(pieces) for _ in part]) for part in parts]
 
     def read_into(self, start: int, out: np.ndarray) -> None:
@@ -198,7 +198,7 @@ class RemoteBlob(Blob):
     def whole(self) -> Any:
         if self._ranges_ignored:  # The caller keeps it, so `_whole` need not.
             url = self.location._url
-            return self.location._transfers.read([(url, None, None)], {url: self._version})[0]
+            return self.location._transfers.read([(url, None, None)], {url: self.stamp})[0]
         return super().whole()
 
     def file(self) -> IO[bytes]:
@@ -253,7 +253,11 @@ class _RemoteFile(io.RawIOBase):
         at, data = self._windows[-1]
         carries_on = 0 <= start - (at + len(data)) < self._ahead
         self._ahead = min(2 * self._ahead, REQUEST_BYTES) if carries_on else _LEAST_READ_AHEAD
-        data = self._blob.read(start, min(start + max(length, self._ahead), self._blob.size))
+        try:
+            data = self._blob.read(start, min(start + max(length, self._ahead), self._blob.size))
+        except OSError as error:
+            # zipfile and h5py's callers take an OSError for a fault in the file, or for something that it lacks.
+            raise DataError(str(error)) from None
         if len(data) <= REQUEST_BYTES:
             self._windows.append((start, data))
         return memoryview(data)[:length]

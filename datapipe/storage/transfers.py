@@ -24,13 +24,19 @@ _GAP_BYTES = 2048
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10
 _REMEMBERED = 1 << 18
 _JITTER = random.SystemRandom()
+
+
+class TransferError(DataError, OSError):
+    """A request failed. As a `DataError` it is passed on as it is, and not put down to a damaged file."""
+
+
 _ADVICE: dict[type[Exception], str] = {
     PermissionError: " Check the credentials, and that a signed URL has not expired. A bucket that may not be listed "
     "also says this of files that do not exist.",
     FileNotFoundError: " Check the URL.",
     ImportError: "",
     DataError: "",
-    OSError: " Check the URL, storage_options and the server.",
+    TransferError: " Check the URL, storage_options and the server.",
 }
 
 
@@ -105,8 +111,8 @@ class Transfers:
             pause = min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * _JITTER.uniform(0.5, 1)
             await asyncio.sleep(max(pause, failure.pause if isinstance(failure, TransientError) else 0))
         # This is outside the handler because a client's exception holds the whole URL, and must not be chained.
-        kind = next((kind for kind in _ADVICE if isinstance(failure, kind)), OSError)
-        text = str(failure) if type(failure) in (*_ADVICE, TransientError) else describe(failure)
+        kind = next((kind for kind in _ADVICE if isinstance(failure, kind)), TransferError)
+        text = str(failure) if type(failure) in (*_ADVICE, OSError, TransientError) else describe(failure)
         tries = f", after {attempt + 1} tries" if attempt else ""
         raise kind(f"{url}: {url.scrub(text, self._options).rstrip('.')}{tries}.{_ADVICE[kind]}")
 
@@ -176,7 +182,7 @@ def cut(url: Url, reply: Reply, start: int | None, stop: int | None) -> bytes:
     if start >= stop:
         return b""
     if start < reply.offset or stop > reply.offset + len(reply.data):
-        raise OSError(
+        raise TransferError(
             f"{url}: bytes {start} to {stop} were asked for, and the server sent {reply.offset} to "
             f"{reply.offset + len(reply.data)}. Check the server and any proxy."
         )

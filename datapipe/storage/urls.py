@@ -47,7 +47,8 @@ class Url(NamedTuple):
         chain = f"::{Url.parse(self.tail[2:])}" if self.tail.startswith("::") else ""
         return f"{self.scheme}://{self.path}{chain}"
 
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        return f"Url({str(self)!r})"
 
     def child(self, relative: str) -> "Url":
         if ".." in relative.split("/"):
