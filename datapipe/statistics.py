@@ -17,6 +17,7 @@ from datapipe.loader import DataLoader
 from datapipe.options import flag, plain
 from datapipe.reader import Reader
 from datapipe.stats_file import FieldStats, Stats, writable
+from datapipe.subsampling import Subsampling
 from datapipe.transforms.common import by_name, expanded, matching, required, stored_name, whole
 
 T = TypeVar("T")
@@ -90,6 +91,13 @@ def _finished(name: str, moments: _Moments) -> FieldStats:
     return FieldStats(channel_axis=axis, **values)
 
 
+def _padded_groups(reader: Any) -> list[Subsampling]:
+    """The groups that a reader pads, or the readers within it do, as in a split or a MultiDataset."""
+    inner = [reader.reader] if hasattr(reader, "reader") else getattr(reader, "_readers", [])
+    own = [group for group in getattr(reader, "_subsampling", ()) if group.if_short == "pad"]
+    return own + [group for part in inner for group in _padded_groups(part)]
+
+
 class _Summarize:
     """A `collate_fn` that reduces each sample in the worker that loaded it."""
 
@@ -97,7 +105,7 @@ class _Summarize:
         self.keys = None if keys is None else required("compute_stats: keys", keys)
         axes = by_name(channel_axis) if isinstance(channel_axis, Mapping) else {"": channel_axis}
         self.axes = {name: axis if axis is None else whole("channel_axis", axis) for name, axis in axes.items()}
-        self.padded = [group for group in reader._subsampling if group.if_short == "pad"]
+        self.padded = _padded_groups(reader)
         self.masks = {name: name_of(mask) for name, mask in by_name(masks or {}).items()}
 
     def __call__(self, samples: list[Any]) -> list[Summary]:
@@ -163,8 +171,7 @@ class _OnSample:
 
 
 def _on_host(source: Any) -> Dataset:
-    if not isinstance(source, Dataset) or type(source).__getitem__ is not Dataset.__getitem__:
-        return Dataset(source, pin_memory=False)
+    source = Dataset._of(source)
     transforms = [*source.transforms, *map(_OnSample, source.batch_transforms)]
     return Dataset(source.reader, transforms=transforms, pin_memory=False)
 

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from datapipe.errors import DataError, describe
 from datapipe.limits import check_header_size
 from datapipe.options import check_names, integer
+from datapipe.storage.atomic import write_atomically
 
 _FORMAT, _VERSION = "datapipe-stats", 1
 
@@ -56,18 +56,10 @@ class Stats(Mapping[str, FieldStats]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file. A reader sees the old one or the new one, never a part."""
-        target = writable(path)
-        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
         try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
+            write_atomically(writable(path), (json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n").encode())
         except OSError as error:
             raise DataError(f"{path}: can't write the statistics ({error.strerror}). Choose another path.") from error
-        finally:
-            draft.unlink(missing_ok=True)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Stats":

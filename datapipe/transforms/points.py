@@ -147,7 +147,7 @@ class BoundingBoxFilter(_PerSample):
             raise self._error("with mask_key no rows are dropped, so leave dependent_keys out.")
 
     def _sample(self, sample: TensorDict, rng: Any) -> Fields:
-        changed = {}
+        changed: Fields = {}
         for name in self.input_keys:
             points = self._coordinates(sample, name)
             if points.shape[1] != len(self.bbox_min):
@@ -248,7 +248,7 @@ class KNearestNeighbors(_PerSample):
 
 
 class CreateGrid(FieldTransform):
-    """Add the float32 points of a regular grid that includes the box's faces: (points, dimensions), last axis fastest."""
+    """Add the float32 points of a regular grid, corners included: (points, dimensions), last axis fastest."""
 
     batchable = True
 

@@ -259,7 +259,7 @@ class RandomFlip(_Symmetry):
             return changed[name] if name in changed else fields[name] if data.batch_dims else fields[name][None]
 
         for name, key in expanded(self.grids, fields, "RandomFlip: in grids, key").items():
-            dims = [
+            dims: list[Any] = [
                 dim if dim is None else self._axis(data, name, fields[name], whole("grids", dim)) - data.batch_dims
                 for dim in self.grids[key]
             ]
