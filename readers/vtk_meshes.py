@@ -22,6 +22,7 @@ _XML_KINDS = {
     b"RectilinearGrid": ".vtr",
     b"StructuredGrid": ".vts",
 }
+_OPEN_SECTION = re.compile(rb"\nSCALARS [ -~]*\n[A-Z_]*\s*\Z")
 _POLYGONS = (5, 7, 9)
 _SURFACE_CELLS = (*_POLYGONS, 6, 8, 22, 23, 28, 30, 34, 36, 69, 70, 76, 77)
 _WAY_OUT = "It is truncated or damaged: copy or write it again."
@@ -39,8 +40,11 @@ class Mesh:
 def read_mesh(blob: Blob, derived: Collection[str]) -> Mesh:
     """Parse a file, and compute what the `VTKReader` options named in `derived` stand for."""
     pyvista = require("pyvista", "vtk")
-    extension = _checked_kind(blob)
-    with _on_disk(blob) as path, _PARSING:
+    head, tail = map(bytes, blob.read_many([(0, min(blob.size, 4096)), (max(0, blob.size - 1024), blob.size)]))
+    extension = _checked_kind(blob, head, tail)
+    # When legacy text ends right at a digit, VTK makes up the rest of the array. After a newline it reports the gap.
+    unended = extension == ".vtk" and re.search(rb"(?im)^\s*ascii\s*$", head) and not tail[-1:].isspace()
+    with _on_disk(blob, b"\n" if unended else b"") as path, _PARSING:
         data = _parsed(pyvista, path, extension)
         mesh = Mesh({"points": np.array(data.points)})
         for group, rows in [("point_data", data.n_points), ("cell_data", data.n_cells), ("field_data", None)]:
@@ -52,11 +56,11 @@ def read_mesh(blob: Blob, derived: Collection[str]) -> Mesh:
     return mesh
 
 
-def _checked_kind(blob: Blob) -> str:
+def _checked_kind(blob: Blob, head: bytes, tail: bytes) -> str:
     """The extension that suits the content, once the file is seen to reach its end."""
-    edges = blob.read_many([(0, min(blob.size, 4096)), (max(0, blob.size - 1024), blob.size)])
-    head, tail = map(bytes, edges)
     if head.lower().startswith(b"# vtk datafile"):
+        if _OPEN_SECTION.search(tail):
+            raise DataError(f"it ends within the heading of a section. {_WAY_OUT}")
         return ".vtk"
     if xml := re.search(rb"""<VTKFile[^>]*?\stype\s*=\s*["'](\w+)""", head):
         if xml[1] not in _XML_KINDS:
@@ -73,13 +77,14 @@ def _checked_kind(blob: Blob) -> str:
 
 
 @contextmanager
-def _on_disk(blob: Blob) -> Iterator[str]:
-    if not blob.location.remote:
+def _on_disk(blob: Blob, ending: bytes) -> Iterator[str]:
+    if not blob.location.remote and not ending:
         yield str(blob.location)
         return
     with tempfile.TemporaryDirectory() as folder:
         with blob.file() as source, open(f"{folder}/mesh", "wb") as copy:
             shutil.copyfileobj(source, copy, 16 << 20)
+            copy.write(ending)
         yield copy.name
 
 
@@ -96,8 +101,6 @@ def _parsed(pyvista: Any, path: str, extension: str) -> Any:
         data = reader.read()
     if not data.n_points:
         raise DataError(f"it has no points. {_WAY_OUT}")
-    if extension == ".vtk" and not data.n_cells and not (data.point_data or data.field_data):
-        raise DataError(f"it ends after its points, with no cells or data. {_WAY_OUT}")
     return data
 
 
