@@ -20,6 +20,7 @@ CLIPS = ("random", "center", "first")
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi"}
 # How libsndfile's log notes that a header promises more than there is. It then reads what there is.
 _SHORTFALL = re.compile(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
+_LONGEST_OGG_PAGE = 1 << 16
 _LENGTH_UNKNOWN = 0x7FFF0000  # Programs that write to a pipe put at least this in the header.
 
 
@@ -54,12 +55,23 @@ def decode_audio(data: Any) -> tuple[np.ndarray, int]:
         for promised, found in _SHORTFALL.findall(file.extra_info):
             if int(found) < int(promised) < _LENGTH_UNKNOWN:
                 raise ValueError(f"its header promises {promised} bytes of sound, and it has {found}")
+        if file.format == "OGG" and not _ends_with_last_page(bytes(data[-_LONGEST_OGG_PAGE:])):
+            raise ValueError("it lacks its last page")
         check_decoded_size(file.frames * file.channels * 4, "the sound")
         sound = file.read(dtype="float32", always_2d=True)
         # An MP3 need not state its length, which is then an estimate.
         if len(sound) < file.frames and file.format != "MP3":
             raise ValueError(f"it ends after {len(sound)} of {file.frames} frames")
         return sound, file.samplerate
+
+
+def _ends_with_last_page(tail: bytes) -> bool:
+    """Whether a whole Ogg page with the end-of-stream flag is here. Ogg states its length nowhere else."""
+    for page in re.finditer(rb"OggS\0[\4-\7].{20}(.)", tail, re.DOTALL):
+        body = page.end() + page[1][0]
+        if body + sum(tail[page.end() : body]) <= len(tail):
+            return True
+    return False
 
 
 def decode_video(

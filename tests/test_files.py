@@ -1,0 +1,145 @@
+import pickle
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import datapipe as dp
+from datapipe.readers import FileReader, open_reader
+
+
+def write_images(folder, *names):
+    """Image number i has the grey level i."""
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8 + number, 8), number).save(folder / name, "PNG")
+    return folder
+
+
+def pairs(reader):
+    return [(int(data["image"][0, 0, 0]), data["label"].tolist()) for data, _ in reader]
+
+
+@pytest.fixture
+def table(tmp_path):
+    write_images(tmp_path, "img/a 1.png", "img/b.PNG")
+
+    def read(text, name="labels.csv", **options):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return FileReader(tmp_path / name, **options)
+
+    return read
+
+
+def test_folders_are_classes_and_clutter_is_passed_over(tmp_path):
+    write_images(tmp_path, "cat/2.png", "cat/10.PNG", "dög [1]/deep/1.jpeg", "cat/._2.png", ".hidden/1.png")
+    for name in "README.txt", "cat/Thumbs.db":
+        (tmp_path / name).write_text("")
+    reader = pickle.loads(pickle.dumps(open_reader(tmp_path, crop=8)))
+    assert pairs(reader) == [(0, 0), (1, 0), (2, 1)] and reader.classes == ["cat", "dög [1]"]
+    ((batch, metadata),) = dp.DataLoader(reader, 3, collate_metadata=True)
+    assert batch["image"].shape == (3, 8, 8, 3) and batch["label"].tolist() == [0, 0, 1]
+    assert (metadata[1]["class_name"], metadata[1]["source_filename"]) == ("cat", "10.PNG")
+    assert pairs(FileReader(tmp_path, classes=["dög [1]", "x", "cat"])) == [(0, 2), (1, 2), (2, 0)]
+    assert pairs(FileReader(tmp_path, file_pattern="*/*.png")) == [(0, 0)]
+
+
+def test_an_empty_class_keeps_its_number(tmp_path):
+    (write_images(tmp_path, "b/1.png") / "a").mkdir()
+    with pytest.warns(UserWarning, match="no samples"):
+        assert pairs(FileReader(tmp_path)) == [(0, 1)]
+
+
+def test_a_plain_folder_has_no_labels_and_a_list_takes_them_as_given(tmp_path):
+    write_images(tmp_path, "x/a.png", "y/b.png")
+    files = [tmp_path / "y/b.png", tmp_path / "x/a.png"]
+    assert FileReader(tmp_path / "x").field_names == FileReader(tmp_path, labels=None).field_names == ["image"]
+    assert pairs(FileReader(files, labels=[[0.5, 1], [2, 3]])) == [(1, [0.5, 1]), (0, [2, 3])]
+    assert pairs(FileReader(f"{tmp_path}/*/*", labels="folder")) == [(0, 0), (1, 1)]
+    with pytest.raises(dp.DataError, match="2 files"):
+        FileReader(files, labels=[1])
+
+
+def test_npy_is_data_and_text_is_metadata(tmp_path):
+    np.save(tmp_path / "a.npy", values := np.asfortranarray(np.arange(6, dtype=">i2").reshape(2, 3)))
+    (tmp_path / "a.txt").write_bytes("héllo".encode())
+    np.testing.assert_array_equal(FileReader(tmp_path)[0][0]["data"].numpy(), values.astype(np.int16), strict=True)
+    ((_, metadata),) = dp.DataLoader(FileReader(tmp_path, file_pattern="*.txt"), 1, collate_metadata=True)
+    assert metadata[0]["text"] == "héllo"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,label\nimg/a 1.png,7\nimg/b.PNG,3\n",
+        "img/a 1.png,7\nimg/b.PNG,3",
+        "img/a 1.png 7\r\n\r\nimg/b.PNG  3\r\n",
+        "\ufeffLabel;File\r\n7;img\\a 1.png\r\n;\r\n3;./img/b.PNG\r\n",
+        '"","path","y"\n"1","img/a 1.png",7\n"2","img/b.PNG",3\n',
+        "My data\n\nfile\tsize\tLABEL\nimg/a 1.png\t1,5\t7\nimg/b.PNG\t2,5\t3\n",
+        "file , label ,\nimg/a 1.png , 7 ,\nimg/b.PNG , 3 ,\n",
+        '"img/a 1.png" 7\n"img/b.PNG" 3\n',
+    ],
+)
+def test_tables_as_people_save_them_give_the_same_samples(table, text):
+    assert pairs(table(text)) == [(0, 7), (1, 3)]
+
+
+def test_columns_may_be_names_floats_or_several(table, tmp_path):
+    text = f"file,kind,drag\nimg/a 1.png,wing,0.5\n{tmp_path}/img/b.PNG,car,2\n"
+    assert pairs(table(text, label_column="kind")) == [(0, 1), (1, 0)]
+    assert pairs(table(text, label_column=-1)) == [(0, 0.5), (1, 2)]
+    assert table(text, label_column=["kind", "drag"]).field_names == ["image", "kind", "drag"]
+    assert table("a 1.png\nb.PNG\n", "list.txt", root=tmp_path / "img").field_names == ["image"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("f,label\nimg/b.PNG,1\nimg/b.PNG,\n", "line 3.*missing"),
+        ("f,label\nimg/b.PNG,1\nimg/b.PNG,two\n", "line 3.*not a plain number"),
+        ("f;label\nimg/b.PNG;1,5\n", "line 2.*not a plain number"),
+        ("f,label\nimg/b.PNG,1,5\nimg/b.PNG,2,5\n", "line 2.*2 columns"),
+        ("f,label\nimg/b.PNG,cat\nimg/b.PNG,Cat\n", "line 3.*only in case"),
+        ("img/b.PNG,caf\xe9\nimg/b.PNG,cafe\u0301\n", "line 2.*differs"),
+        ("f,label\nimg/b.PNG,1\nimg/b,1\n", "line 3"),
+        ("img/a.pgn,cat\nimg/b.PNG,cat\n", "line 1"),
+        ("f,label\n,cat\nimg/b.PNG,cat\n", "line 2"),
+        ("f,a,b\nimg/b.PNG,1,2\n", "label_column"),
+        ("f,label\nb.PNG,1\n", "Pass root"),
+        ("f,label\n", "no line names a file"),
+        ("img/b.PNG,é".encode("cp1252"), "UTF-8"),
+    ],
+)
+def test_a_doubtful_table_is_an_error_that_gives_the_line(table, text, message):
+    with pytest.raises(dp.DataError, match=message):
+        table(text)
+
+
+def test_a_missing_file_is_an_error_or_is_replaced(table):
+    reader = table("img/b.PNG,1\ngone.png,2\n")
+    with pytest.raises(dp.SampleError, match=r"gone\.png: no such file"):
+        list(dp.DataLoader(reader, 2))
+    assert next(iter(dp.DataLoader(reader, 2, on_error="replace")))["label"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "message"),
+    [
+        ([], {}, "there are no image"),
+        (["a.png", "cat/b.png"], {}, "beside the folders"),
+        (["a.png", "b.wav"], {}, "several kinds"),
+        (["cat/b.png"], {"classes": ["dog"]}, "'cat' is not in classes"),
+        (["a.png"], {"classes": ["dog"]}, "no such labels"),
+        (["a.png"], {"label_column": "y"}, "table"),
+    ],
+)
+def test_a_doubtful_folder_is_an_error(tmp_path, names, options, message):
+    with pytest.raises(dp.DataError, match=message):
+        FileReader(write_images(tmp_path, *names), **options)
+
+
+def test_a_link_that_loops_is_an_error(tmp_path):
+    (write_images(tmp_path, "a/1.png") / "a" / "loop").symlink_to(tmp_path)
+    with pytest.raises(dp.DataError, match="links back"):
+        FileReader(tmp_path)
