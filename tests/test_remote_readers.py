@@ -178,7 +178,9 @@ def test_a_failure_of_any_request_is_reported_as_that_and_not_as_damage(web, nam
         web.reset()
 
 
-@pytest.mark.parametrize("name", ["v3.zarr", "lzf.h5", "mds_zstd"])
+@pytest.mark.parametrize(
+    ("server", "name"), [("bucket", "v3.zarr"), ("web", "lzf.h5"), ("web", "mds_zstd")], indirect=["server"]
+)
 def test_forked_workers_and_pickled_copies_read_after_the_parent_has(server, root, name):
     reader = remote(server, name)
     reader[0]
