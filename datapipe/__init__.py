@@ -1,5 +1,8 @@
 """The data layer for physics ML in PyTorch. The format readers are in `datapipe.readers`."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from datapipe import transforms
 from datapipe.backends import Backend
 from datapipe.backends.shards import TensorShardsLoader
@@ -21,6 +24,19 @@ from datapipe.stream import StreamReader
 from datapipe.subsampling import Subsampling
 from datapipe.transforms import *  # noqa: F403
 
+if TYPE_CHECKING:
+    from datapipe.backends.dali import DaliLoader
+    from datapipe.batch_size import find_batch_size
+    from datapipe.spec import DataSpec, LoaderSpec, TrainingSpec
+
+_ON_FIRST_USE = {
+    "DaliLoader": "backends.dali",
+    "DataSpec": "spec",
+    "LoaderSpec": "spec",
+    "TrainingSpec": "spec",
+    "find_batch_size": "batch_size",
+}
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -28,9 +44,12 @@ __all__ = [
     "BatchRequest",
     "ConcatCollator",
     "Crop",
+    "DaliLoader",
     "DataError",
     "DataLoader",
+    "DataSpec",
     "Dataset",
+    "LoaderSpec",
     "MultiDataset",
     "PadCollator",
     "Reader",
@@ -42,11 +61,19 @@ __all__ = [
     "ThreadLoader",
     "TimeWindow",
     "TorchLoader",
+    "TrainingSpec",
     "Weighted",
     "WindowShuffle",
     "compute_stats",
+    "find_batch_size",
     "gpu_normalize",
     "split",
     "write_shards",
 ]
 __all__ += transforms.__all__
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)

@@ -17,6 +17,8 @@ from datapipe.stream import StreamReader
 
 
 def is_path(source: Any) -> bool:
+    if isinstance(source, dict) and source and "_target_" not in source:
+        return all(map(is_path, source.values()))
     paths = source if isinstance(source, list | tuple) and source else [source]
     return all(isinstance(path, str | os.PathLike) for path in paths)
 

@@ -9,6 +9,7 @@ from datapipe.registry import registered, resolve
 from datapipe.storage.discovery import find_files, has_marker
 from datapipe.storage.location import Location
 
+_UNSET_BY_NONE = ("fields", "file_pattern")
 _LOOSE_FILES = "files"
 """The reader of images, audio and the like, which gets what no other claims."""
 
@@ -22,6 +23,8 @@ def open_reader(path: Any, *, format: str | None = None, **options: Any) -> Any:
         **options: For the reader.
     """
     path = plain(path)
+    # A config lists these so that they can be overridden, and not every reader has them.
+    options = {name: value for name, value in options.items() if value is not None or name not in _UNSET_BY_NONE}
     if format is not None:
         return resolve("readers", format)(path, **options)
     first = next(iter(path.values()), None) if isinstance(path, dict) else path
@@ -48,7 +51,10 @@ def reader_class(
     for location in locations[:8]:
         if kind := _by_content(location, classes):
             return kind
-    if loose is not None and (locations[0].kind() == "folder" or _by_extension(locations[0], [loose])):
+    if loose is not None and (
+        any(_by_extension(location, [loose]) for location in locations)
+        or any(location.kind() == "folder" for location in locations[:8])
+    ):
         return loose
     known = listing((extension for kind in classes for extension in kind.extensions), 40)
     raise DataError(

@@ -15,6 +15,7 @@ from datapipe.job import Job
 from datapipe.options import flag, integer, one_of, plain
 from datapipe.order import Extent, Order, SamplerOrder, Sequential, Shuffle, WindowShuffle, as_order
 from datapipe.plan import Batching, Cursor, IndexedPlan, Plan
+from datapipe.ragged import ConcatCollator, PadCollator
 from datapipe.reader import Reader
 from datapipe.stream import StreamPlan
 from datapipe.topology import resolve_rank
@@ -74,7 +75,8 @@ class DataLoader:
         self.batch_size, self.seed = integer("batch_size", batch_size), integer("seed", seed, 0)
         if self.seed >= 2**64:
             raise DataError(f"seed must be below 2**64, not {seed}.")
-        if collate_fn is not None and (isinstance(collate_fn, type) or not callable(collate_fn)):
+        unbuilt = collate_fn in (PadCollator, ConcatCollator)
+        if collate_fn is not None and (unbuilt or not callable(collate_fn)):
             raise DataError(f"collate_fn must be a callable such as PadCollator(...), not {collate_fn!r}.")
         if mask_key is not None and not (isinstance(mask_key, str) and mask_key):
             raise DataError(f"mask_key must be a field name or None, not {mask_key!r}.")

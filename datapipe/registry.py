@@ -25,6 +25,7 @@ _BUILT_IN = {
         "threads": "datapipe.backends.threads:ThreadLoader",
         "torch": "datapipe.backends.workers:TorchLoader",
         "shards": "datapipe.backends.shards:TensorShardsLoader",
+        "dali": "datapipe.backends.dali:DaliLoader",
     },
 }
 

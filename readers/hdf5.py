@@ -1,5 +1,6 @@
 """HDF5 files: the walk over their groups. `hdf5_arrays` reads the datasets."""
 
+from collections.abc import Collection
 from typing import Any
 
 import h5py
@@ -24,8 +25,9 @@ class HDF5Reader(ArrayReader):
         return open_hdf5(location)
 
 
-def open_hdf5(location: Location) -> Source:
-    file = HDF5File(location)
+def open_hdf5(location: Location, skip: Collection[str] = ()) -> Source:
+    """Describe the file, apart from the groups and datasets at the paths `skip`."""
+    file = HDF5File(location, skip)
     source = Source(resources=[file])
     try:
         _add_group(file, file.open(), "", (), source)
@@ -40,6 +42,8 @@ def _add_group(file: HDF5File, group: h5py.Group, prefix: str, parents: tuple[An
     parents = (*parents, group.id)
     for name in group:
         path = prefix + (name if isinstance(name, str) else name.decode(errors="replace"))
+        if path in file.skipped:
+            continue
         file.nodes += 1
         check_tree(path, file.nodes)
         try:

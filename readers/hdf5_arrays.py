@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import h5py
@@ -33,8 +33,8 @@ def _open(blob: Blob) -> tuple[h5py.File, dict[str, h5py.Dataset]]:
 
 
 class HDF5File:
-    def __init__(self, location: Location) -> None:
-        self.blob = location.blob()
+    def __init__(self, location: Location, skipped: Collection[str]) -> None:
+        self.blob, self.skipped = location.blob(), skipped
         self.nodes = 0
         self._handle = Handle(functools.partial(_open, self.blob))
 

@@ -104,7 +104,7 @@ def _parsed(key: str, data: bytes | None) -> Any:
         return None
     check_header_size(len(data), key)
     try:
-        return json.loads(data)
+        return json.loads(bytes(data))
     except ValueError as error:
         raise DataError(f"{key} is not valid JSON ({error}). Restore it, or write the store again.") from error
 

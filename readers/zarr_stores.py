@@ -55,17 +55,9 @@ class ZipStore(Store):
                 self._tree.setdefault("/".join(parts[:depth]), {})[part] = depth < len(parts) - 1
 
     def fetch(self, pieces: Sequence[Piece]) -> list[Any]:
-        return [self._piece(self._prefix + key, slice(start, stop)) for key, start, stop in pieces]
-
-    def _piece(self, name: str, part: slice) -> Any:
-        archive = self._archive
-        if name not in archive.members:
-            return None
-        if part == slice(None) or not archive.is_stored(name):
-            return archive.read(name)[part]
-        start, stop, _ = part.indices(archive.members[name].file_size)
-        offset = archive.offset(name)
-        return archive.blob.read(offset + start, offset + max(start, stop))
+        parts = [(self._prefix + key, slice(start, stop)) for key, start, stop in pieces]
+        found = iter(self._archive.read_many([part for part in parts if part[0] in self._archive.members]))
+        return [next(found) if name in self._archive.members else None for name, _ in parts]
 
     def children(self, path: str) -> list[tuple[str, bool]]:
         return list(self._tree.get(path, {}).items())

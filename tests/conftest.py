@@ -1,6 +1,7 @@
 import os
 
 import hypothesis
+import pytest
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
@@ -13,3 +14,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cache_folder(tmp_path_factory):
+    """Keeps tar indexes out of the user's own cache."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))

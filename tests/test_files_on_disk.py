@@ -211,7 +211,7 @@ def test_open_reader_goes_by_signature_and_refuses_to_guess(tmp_path):
     (tmp_path / "c.xyz").write_text("1 2 3")
     assert isinstance(open_reader(tmp_path / "array.0001"), NumpyReader)
     assert isinstance(open_reader(tmp_path, format="hdf5"), HDF5Reader)
-    with pytest.raises(dp.DataError, match="HDF5Reader, NumpyReader.*file_pattern"):
+    with pytest.raises(dp.DataError, match=r"HDF5Reader, NumpyReader.*file_pattern"):
         open_reader(tmp_path)
     with pytest.raises(dp.DataError, match="no reader knows this format"):
         open_reader(tmp_path / "c.xyz")

@@ -72,7 +72,7 @@ def test_transforms_and_metadata_keep_a_batch_on_the_whole_batch_path(tmp_path, 
 
 
 def test_a_failing_transform_names_the_sample():
-    with pytest.raises(dp.SampleError, match="transform sample 0 from Counting.*returned None"):
+    with pytest.raises(dp.SampleError, match=r"transform sample 0 from Counting.*returned None"):
         list(dp.DataLoader(dp.Dataset(Counting(), transforms=lambda data: None)))
 
 

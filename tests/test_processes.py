@@ -67,7 +67,7 @@ def test_a_readers_error_names_the_sample_and_comes_at_its_batch(backend, worker
     with dp.DataLoader(Faulty(raising(error)), 2, backend=backend, num_workers=workers) as loader:
         batches = iter(loader)
         assert ids([next(batches), next(batches)]) == [0, 1, 2, 3]
-        with pytest.raises(dp.SampleError, match="sample 5 from Faulty.*disk") as caught:
+        with pytest.raises(dp.SampleError, match=r"sample 5 from Faulty.*disk") as caught:
             next(batches)
         assert loader.state_dict()["position"] == 4
     assert "disk" in str(caught.value.__cause__)
@@ -237,5 +237,5 @@ def test_workers_give_the_same_values_after_the_parent_has_read(tmp_path, method
     assert [batch["data"][2] for batch in wanted] == [values.tolist()] * 7
     with dp.DataLoader(dataset, 4, backend=dp.TorchLoader(method, persistent_workers=False), num_workers=1) as loader:
         assert run(loader) == wanted
-    plain = torch.utils.data.DataLoader(dataset, None, num_workers=1, multiprocessing_context=method)
-    assert [data["data"].tolist() for data, _ in plain] == values.tolist() * 7
+    plain = torch.utils.data.DataLoader(dataset, 4, collate_fn=list, num_workers=1, multiprocessing_context=method)
+    assert [data["data"].tolist() for batch in plain for data, _ in batch] == values.tolist() * 7

@@ -81,7 +81,7 @@ def test_a_failing_stream_is_an_error_and_not_a_short_epoch():
 
     batches = iter(make(Broken(), shuffle=False))
     assert ids(itertools.islice(batches, 2)) == [0, 1, 2, 3]
-    with pytest.raises(dp.SampleError, match="sample 4 from Broken.*cut"):
+    with pytest.raises(dp.SampleError, match=r"sample 4 from Broken.*cut"):
         next(batches)
 
 

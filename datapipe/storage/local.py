@@ -110,8 +110,8 @@ class LocalBlob(Blob):
 
     def __init__(self, location: LocalLocation) -> None:
         self.location = location
-        self.stamp = _stamp(os.stat(location.path))
-        self.size = self.stamp[0]
+        status = os.stat(location.path)
+        self.stamp, self.size = _stamp(status), status.st_size
         self._descriptor = Handle(functools.partial(_Descriptor, location.path, self.stamp))
         self._map = Handle(functools.partial(_map, location.path, self.stamp))
 

@@ -61,6 +61,8 @@ class Blob(ABC):
 
     location: Location
     size: int
+    stamp: Hashable = None
+    """What tells this version of the file from others."""
 
     @abstractmethod
     def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[Any]:
