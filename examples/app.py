@@ -8,13 +8,14 @@ import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import hydra
 import torch
 import torch.distributed as dist
 from filelock import FileLock
 from hydra.errors import InstantiationException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
 from rich.console import Console
 
 import datapipe as dp
@@ -41,9 +42,10 @@ def main(config_name: str, train: Callable[[DictConfig], object]) -> None:
         try:
             _check(cfg)
             train(cfg)
-        except (dp.DataError, dp.SampleError, InstantiationException) as error:
-            # Hydra wraps what a constructor raises. A mistake in a setting or a file needs no traceback.
-            sys.exit(str(error.__cause__ if isinstance(error.__cause__, dp.DataError) else error))
+        except (dp.DataError, dp.SampleError, InstantiationException, MissingMandatoryValue) as error:
+            # A mistake in a setting or a file needs no traceback. Hydra wraps what a constructor raises.
+            wrapped = isinstance(error, InstantiationException) and isinstance(error.__cause__, dp.DataError | OSError)
+            sys.exit(str(error.__cause__ if wrapped else error))
         except KeyboardInterrupt:
             sys.exit("Interrupted. The same command resumes from the last checkpoint.")
         finally:
@@ -95,15 +97,18 @@ def made_once(path: Path, make: Callable[[Path], object]) -> Path:
     return path
 
 
-def read_splits(cfg: DictConfig, generate: Callable[..., None], name: str) -> dict[str, dp.Reader]:
-    """Split the configured reader. If that has no path, `generate` makes its data, and `cfg` gets the path."""
+def read(cfg: DictConfig, generate: Callable[..., None], name: str) -> dp.Reader:
+    """The configured reader. If that has no path, `generate` makes its data, and `cfg` gets the path."""
     if OmegaConf.is_missing(cfg.reader, "path"):
         path = Path(cfg.data_dir, name)
         path = path.with_stem(f"{path.stem}-{_digest(dict(cfg.generate))}")
         if not path.exists():
             console().print(f"No reader.path was given. Making {path}")
         cfg.reader.path = str(made_once(path, functools.partial(generate, **cfg.generate)))
-    reader = hydra.utils.instantiate(cfg.reader)
+    return hydra.utils.instantiate(cfg.reader)
+
+
+def split(cfg: DictConfig, reader: dp.Reader) -> dict[str, dp.Reader]:
     parts = dp.split(reader, cfg.split.fractions, seed=cfg.split.seed, by=cfg.split.by)
     console().print(f"{cfg.reader.path}: " + ", ".join(f"{len(part)} {name}" for name, part in parts.items()))
     return parts
@@ -111,7 +116,7 @@ def read_splits(cfg: DictConfig, generate: Callable[..., None], name: str) -> di
 
 def run_folder(cfg: DictConfig) -> Path:
     """A folder named after the settings, so that a command resumes its own run and never another's."""
-    settings = OmegaConf.to_container(cfg, resolve=True)
+    settings: Any = OmegaConf.to_container(cfg, resolve=True)
     for group, names in _FREE.items():
         for name in names:
             (settings[group] if group else settings).pop(name, None)
@@ -121,7 +126,7 @@ def run_folder(cfg: DictConfig) -> Path:
 
 
 def normalized(
-    cfg: DictConfig, parts: Mapping[str, dp.Reader], keys: Sequence[str], prepare: Sequence[Callable], **options: object
+    cfg: DictConfig, parts: Mapping[str, Any], keys: Sequence[str], prepare: Sequence[Callable], **options: Any
 ) -> tuple[dict[str, dp.Dataset], dp.Normalize]:
     """A dataset for each part: the configured transforms, `prepare`, then the training part's statistics."""
     steps = [hydra.utils.instantiate(cfg.transforms), *prepare]

@@ -59,9 +59,10 @@ class Channels:
         }
 
 
-def forecast(cfg: DictConfig, parts: Mapping[str, dp.Reader]) -> dict[str, Any]:
+def forecast(cfg: DictConfig, reader: dp.Reader) -> dict[str, Any]:
     """Train on the fields in `cfg.reader.fields`, and compare with persistence: the last input, held still."""
-    sample, metadata = parts["train"][0]
+    parts = app.split(cfg, reader)
+    sample, metadata = reader[0]
     window = cfg.reader.get("time_window")
     if "target" not in sample or not cfg.reader.fields:
         raise dp.DataError("Set reader.fields, and a reader.time_window such as {inputs:2,targets:1,axis:time}.")

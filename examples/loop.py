@@ -35,7 +35,7 @@ def fit(
     optimizer = torch.optim.AdamW(model.parameters(), cfg.learning_rate)
     train = _loader(cfg, datasets["train"])
     val = _loader(cfg, datasets["val"], shuffle=False, drop_last=False, steps_per_epoch=None)
-    parts = {"model": model, "optimizer": optimizer, "loader": train}
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": train}
     losses, history = [], []
     if cfg.resume and path.exists():
         saved = torch.load(path, map_location="cpu", weights_only=True)
@@ -66,7 +66,7 @@ def fit(
             for batch in train:
                 optimizer.param_groups[0]["lr"] = cfg.learning_rate * (1 + math.cos(math.pi * len(losses) / total)) / 2
                 losses.append(_step(optimizer, measure(parallel, batch)["loss"][batch[mask_key]], train.world_size))
-                progress.update(bar, advance=1, description=f"epoch {epoch + 1}, loss {losses[-1]:.4f}")
+                progress.update(bar, advance=1, description=f"epoch {epoch + 1}, loss {losses[-1]:<9.3g}")
                 # A checkpoint after an epoch's last step would resume past its validation, so that one comes below.
                 if train.epoch == epoch and (len(losses) % cfg.checkpoint_every == 0 or len(losses) >= stop):
                     state = checkpoint()
@@ -113,7 +113,7 @@ def validate(model: nn.Module, loader: dp.DataLoader, measure: Measure, mask_key
     """The mean of each measure, in which every sample counts once however many ranks there are."""
     model.eval()
     loader.set_epoch(0)  # The same random subsamples every time.
-    sums = 0
+    sums = torch.zeros(())
     for batch in loader:
         scores = measure(model, batch)
         sums = sums + torch.stack(list(scores.values()))[:, batch[mask_key]].double().sum(1)
@@ -122,7 +122,7 @@ def validate(model: nn.Module, loader: dp.DataLoader, measure: Measure, mask_key
 
 
 def _summary(epoch: int, scores: Mapping[str, float]) -> str:
-    return f"epoch {epoch + 1:>3}  validation loss {scores['loss']:.5f}"
+    return f"epoch {epoch + 1:>3}  validation loss {scores['loss']:.4g}"
 
 
 def _save(state: Mapping[str, Any], path: Path) -> None:

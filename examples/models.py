@@ -22,7 +22,8 @@ class SpectralConvolution(nn.Module):
         spectrum = torch.fft.rfftn(x, dim=axes)
         mixed = torch.zeros_like(spectrum)
         weight = torch.view_as_complex(self.weight)[low]
-        mixed[:, *low] = torch.einsum("b...i,...io->b...o", spectrum[:, *low], weight)
+        kept_modes: tuple[slice | Tensor, ...] = (slice(None), *low)
+        mixed[kept_modes] = torch.einsum("b...i,...io->b...o", spectrum[kept_modes], weight)
         return torch.fft.irfftn(mixed, s=grid, dim=axes)
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import app
 import solvers
 import torch
-from hydra.utils import instantiate
 from loop import fit
 from models import PointNet
 from omegaconf import DictConfig, OmegaConf
@@ -25,12 +24,12 @@ OmegaConf.register_new_resolver("joined", lambda *lists: [item for items in list
 class KeepPoints:
     """Keeps the points whose position hashes to between `low` and `high`, so a point stays on one side of a split."""
 
-    def __init__(self, coordinates: str, fields: list[str], low: float, high: float) -> None:
-        self.coordinates = tuple(coordinates.split("/"))
+    def __init__(self, coordinates: str, fields: list[str], low: float, high: float, seed: int = 0) -> None:
+        self.coordinates, self.seed = tuple(coordinates.split("/")), seed
         self.fields, self.low, self.high = [tuple(name.split("/")) for name in fields], low, high
 
     def __call__(self, data: TensorDict) -> TensorDict:
-        code = torch.zeros(len(data[self.coordinates]), dtype=torch.int64)
+        code = torch.full((len(data[self.coordinates]),), self.seed)
         for bits in data[self.coordinates].float().view(torch.int32).T:
             code = (code + bits) * 48271 % 2147483647
         place = code % 1009 / 1009
@@ -43,21 +42,23 @@ def as_columns(data: TensorDict) -> TensorDict:
     return data.apply(lambda field: torch.atleast_1d(field)[..., None].flatten(1))
 
 
-def split_points(cfg: DictConfig, fields: list[str]) -> dict[str, dp.Dataset]:
+def split_points(cfg: DictConfig, reader: dp.Reader, fields: list[str]) -> dict[str, dp.Dataset]:
     """One mesh can't be split into cases, so hold out some of its points."""
-    reader, cut = instantiate(cfg.reader), cfg.split.fractions.train
+    cut = cfg.split.fractions.train
     ranges = {"train": (0, cut), "val": (cut, cut + cfg.split.fractions.val)}
     return {
-        name: dp.Dataset(reader, transforms=KeepPoints(cfg.inputs[0], fields, *bounds))
+        name: dp.Dataset(reader, transforms=KeepPoints(cfg.inputs[0], fields, *bounds, cfg.split.seed))
         for name, bounds in ranges.items()
     }
 
 
 def train(cfg: DictConfig) -> dict[str, Any]:
     fields = [*cfg.inputs, *cfg.targets]
-    by_points = cfg.split.by == "points"
-    parts = split_points(cfg, fields) if by_points else app.read_splits(cfg, solvers.ellipsoids, "ellipsoids")
-    prepare = [
+    reader, by_points = app.read(cfg, solvers.ellipsoids, "ellipsoids"), cfg.split.by == "points"
+    if len(reader) == 1 and not by_points:
+        raise dp.DataError(f"{cfg.reader.path} is one case. Pass split.by=points to hold out some of its points.")
+    parts = split_points(cfg, reader, fields) if by_points else app.split(cfg, reader)
+    prepare: list[Any] = [
         dp.Cast("float32", fields),
         as_columns,
         dp.ConcatFields(cfg.inputs, "x"),

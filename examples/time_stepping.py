@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 
 def train(cfg: DictConfig) -> dict[str, Any]:
-    return forecast(cfg, app.read_splits(cfg, solvers.burgers, "burgers.hdf5"))
+    return forecast(cfg, app.read(cfg, solvers.burgers, "burgers.hdf5"))
 
 
 if __name__ == "__main__":

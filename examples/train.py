@@ -20,7 +20,7 @@ import datapipe as dp
 
 
 def train(cfg: DictConfig) -> dict[str, Any]:
-    parts = app.read_splits(cfg, solvers.darcy, "darcy.h5")
+    parts = app.split(cfg, app.read(cfg, solvers.darcy, "darcy.h5"))
     keys = [cfg.input, cfg.target]
     datasets, _ = app.normalized(cfg, parts, keys, [dp.Cast(torch.float32, keys)])
     source, target = (tuple(key.split("/")) for key in keys)

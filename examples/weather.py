@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 
 def train(cfg: DictConfig) -> dict[str, Any]:
-    return forecast(cfg, app.read_splits(cfg, solvers.weather, "weather.zarr"))
+    return forecast(cfg, app.read(cfg, solvers.weather, "weather.zarr"))
 
 
 if __name__ == "__main__":

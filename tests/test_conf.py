@@ -103,6 +103,11 @@ def test_each_array_format_loads_by_name_and_by_guess(kind):
         assert load(f"reader={choice}", *path)["u"].tolist() == ROWS.tolist()
 
 
+def test_auto_passes_on_no_option_that_a_format_lacks():
+    dp.write_shards(instantiate(compose(*rows_as("hdf5")).reader), "shards")
+    assert load("reader.path=shards")["u"].tolist() == ROWS.tolist()
+
+
 @pytest.mark.parametrize(
     ("group", "choice", "target", "left_out"),
     [
