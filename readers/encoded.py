@@ -271,7 +271,8 @@ class EncodedReader(Reader):
         _recent.texts = weakref.ref(self), texts
 
     def _get_sample_metadata(self, index: int) -> Metadata:
-        owner, texts = getattr(_recent, "texts", (None, {}))
+        recent: Any = getattr(_recent, "texts", (None, {}))
+        owner, texts = recent
         text = texts.pop(index, None) if owner is not None and owner() is self else None
         if text is None:
             members = self._members([index])[0].items()

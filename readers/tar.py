@@ -150,7 +150,8 @@ class TarReader(EncodedReader):
             runs[-1].append(entry)
         pieces = blob.read_many([(run[0].offset - BLOCK, run[-1].offset + run[-1].size) for run in runs])
         found = {}
-        for run, piece in zip(runs, map(memoryview, pieces), strict=True):
+        for run, data in zip(runs, pieces, strict=True):
+            piece = memoryview(data)
             for entry in run:
                 start = entry.offset - run[0].offset
                 if not entry.follows(piece[start : start + BLOCK]):

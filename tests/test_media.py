@@ -16,7 +16,8 @@ SOUND = np.random.default_rng(0).integers(-9000, 9000, (20000, 2), np.int16)
 def write_video(path, codec, frames=30):
     """Frame t has the grey level 8 t, above a strip of noise."""
     with av.open(path, "w", options={"movflags": "faststart"} if path.suffix == ".mp4" else {}) as file:
-        stream = file.add_stream(codec, rate=10, options={"g": "7", "bf": "2", "qmin": "1", "qmax": "2"})
+        quality = {"qmin": "1", "qmax": "2"} if codec == "mpeg4" else {}
+        stream = file.add_stream(codec, rate=10, options={"g": "7", "bf": "2"} | quality)
         stream.height, stream.width, stream.pix_fmt = 32, 48, "yuv420p"
         for time in range(frames):
             pixels = np.full((32, 48, 3), 8 * time, np.uint8)
