@@ -20,6 +20,7 @@ from datapipe.selection import Crop, TimeWindow
 from datapipe.shard_writer import write_shards
 from datapipe.splitting import split
 from datapipe.statistics import compute_stats
+from datapipe.stats_file import Stats
 from datapipe.stream import StreamReader
 from datapipe.subsampling import Subsampling
 from datapipe.transforms import *  # noqa: F403
@@ -55,6 +56,7 @@ __all__ = [
     "Reader",
     "SampleError",
     "Shuffle",
+    "Stats",
     "StreamReader",
     "Subsampling",
     "TensorShardsLoader",

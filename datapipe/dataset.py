@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
-from tensordict import TensorDict
 
 from datapipe.adapters import as_reader
 from datapipe.device import moved, pinned, resolve_device
@@ -14,7 +13,7 @@ from datapipe.options import flag
 from datapipe.reader import Reader
 from datapipe.rng import BatchKeys, SampleKey, globals_restored, seed_globals
 from datapipe.samples import Sample, can_pin
-from datapipe.transforms.base import Stage, as_list
+from datapipe.transforms.base import OnSample, Stage, as_list
 
 
 class Dataset:
@@ -51,6 +50,12 @@ class Dataset:
         # A subclass's own `__getitem__` must not be bypassed, so it is loaded like any torch dataset.
         native = isinstance(source, Dataset) and type(source).__getitem__ is Dataset.__getitem__
         return source if native else Dataset(source)
+
+    def _on_host(self) -> "Dataset":
+        """The same samples and draws, with every transform run sample by sample on the CPU."""
+        return Dataset(
+            self.reader, transforms=[*self.transforms, *map(OnSample, self.batch_transforms)], pin_memory=False
+        )
 
     @property
     def _host_stage(self) -> Stage:
@@ -107,13 +112,11 @@ class Dataset:
             yield sample
 
     def _finish(self, data: Any, key: SampleKey) -> Any:
-        host, device = self._host_stage, self._device_stage
+        host = self._host_stage
         with globals_restored() if host.runs_user_code else nullcontext():
             data = host(data, [key], seed=True)
-        data = self._moved(data)
-        if device and isinstance(data, TensorDict):
-            return self._batch_transformed(data.unsqueeze(0), [key], device)[0]
-        return self._batch_transformed(data, [key], device)
+        device = Stage([OnSample(transform) for transform in self.batch_transforms], len(self.transforms))
+        return self._batch_transformed(self._moved(data), [key], device)
 
     def _moved(self, data: Any) -> Any:
         if self.pin_memory and can_pin(self.reader):

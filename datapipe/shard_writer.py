@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -14,14 +15,15 @@ import torch
 from tensordict import TensorDict
 
 from datapipe.backends.choice import choose_backend, choose_workers
+from datapipe.collective import from_all_ranks
 from datapipe.dataset import Dataset
 from datapipe.errors import DataError
 from datapipe.job import Job, Loaded
 from datapipe.keys import flatten
-from datapipe.memory import Memory
 from datapipe.options import flag, integer
 from datapipe.permutation import permute
 from datapipe.plan import Batching, Task
+from datapipe.progress import reporter
 from datapipe.reader import Reader
 from datapipe.rng import BatchKeys, SampleKey
 from datapipe.shard_encoding import Encoding
@@ -71,36 +73,22 @@ def write_shards(
     if "://" in os.fspath(path):
         raise DataError("Shards are written to a local folder. Write them to a disk, then upload the folder.")
     folder = Path(path).expanduser().absolute()
-    job = _ShardJob(Dataset._of(source), folder, Encoding.of(shuffle_points, precision), flag("metadata", metadata))
+    job = _ShardJob(
+        Dataset._of(source)._on_host(), folder, Encoding.of(shuffle_points, precision), flag("metadata", metadata)
+    )
     size = None if samples_per_shard is None else integer("samples_per_shard", samples_per_shard)
     writer = _Writer(job, integer("seed", seed, 0), flag("shuffle", shuffle), size, num_workers)
     ranks = torch.distributed.get_world_size() if flag("distributed", distributed) else 1
     rank = torch.distributed.get_rank() if distributed else 0
+    shown = rank == 0 and (sys.stderr.isatty() if progress is None else progress)
+    flag("overwrite", overwrite)
     try:
-        done = _on_first_rank(ranks, lambda: writer.prepare(flag("overwrite", overwrite)))
-        writer.write(done, rank, ranks, progress if rank == 0 else False)
-        if ranks > 1:
-            torch.distributed.barrier()
-        _on_first_rank(ranks, writer.finish)
+        done = from_all_ranks(lambda: set() if rank else writer.prepare(overwrite), ranks)[0]
+        from_all_ranks(lambda: writer.write(done, rank, ranks, shown), ranks)
+        from_all_ranks(lambda: None if rank else writer.finish(), ranks)
     finally:
         job.reader._release()
     return folder
-
-
-def _on_first_rank(ranks: int, step: Any) -> Any:
-    """Run `step` on rank 0, and give every rank its result or its error."""
-    if ranks == 1:
-        return step()
-    outcome: list[Any] = [None]
-    if torch.distributed.get_rank() == 0:
-        try:
-            outcome[0] = step()
-        except (DataError, OSError) as error:
-            outcome[0] = error
-    torch.distributed.broadcast_object_list(outcome)
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    return outcome[0]
 
 
 def _note(folder: Path, number: int) -> Path:
@@ -113,9 +101,7 @@ class _ShardJob(Job):
 
     def __init__(self, dataset: Dataset, folder: Path, encoding: Encoding, keep_metadata: bool) -> None:
         super().__init__(dataset, collate_fn=list, with_metadata=True)
-        self.memory, self.device = Memory(), None
         self.folder, self.encoding, self.keep_metadata = folder, encoding, keep_metadata
-        self._batch_stage = dataset._device_stage
 
     def __call__(self, task: Any, *, alone: bool) -> Loaded:
         number, inner = task
@@ -124,7 +110,7 @@ class _ShardJob(Job):
         data, entry = shard
         write_atomically(self.folder / entry["file"], data)
         write_atomically(_note(self.folder, number), json.dumps(entry).encode())
-        return Loaded(None, data=entry["samples"])
+        return Loaded(None)
 
     def samples(self, task: Any, alone: bool) -> tuple[list[Any], list[dict[str, Any]], list[SampleKey]]:
         loaded = super().__call__(task, alone=alone)
@@ -139,7 +125,7 @@ class _ShardJob(Job):
                     else {"data": item}
                 )
             data, text = (item, {}) if isinstance(item, TensorDict) else self.reader._as_sample(item, key, copy=False)
-            samples.append(self._batch_stage(data.unsqueeze(0), [key], False)[0] if self._batch_stage else data)
+            samples.append(data)
             renamed = {"original_index" if name == "index" else name: value for name, value in note.items()}
             notes.append({name: value for name, value in (text | renamed).items() if name != "padding"})
         return samples, notes, keys
@@ -218,24 +204,19 @@ class _Writer:
             if file.exists() and file.stat().st_size == entries[number]["bytes"]
         }
 
-    def write(self, done: set[int], rank: int, ranks: int, progress: bool | None) -> None:
-        from rich.console import Console
-        from rich.progress import Progress
-
+    def write(self, done: set[int], rank: int, ranks: int, progress: bool) -> None:
         def mine(numbers: Iterable[int]) -> Iterator[int]:
             return (number for number in numbers if number % ranks == rank and number not in done)
 
         backend = choose_backend("threads" if self._job.reader.thread_safe else "torch", self._job.reader)
         backend.open(self._job, self._workers)
-        console = Console(stderr=True)
-        shown = console.is_terminal if progress is None else progress
         tasks = ((number, self._task(number, self._size)) for number in mine(self._numbers()))
-        with closing(backend), Progress(console=console, disable=not shown) as bar:
-            row = bar.add_task("Writing shards", total=self._total and sum(1 for _ in mine(self._numbers())))
-            for loaded in backend.run(tasks):
+        total = self._total and sum(1 for _ in mine(self._numbers()))
+        with closing(backend), reporter("Writing shards", progress) as report:
+            for written, loaded in enumerate(backend.run(tasks), 1):
                 if loaded.ended:
                     break
-                bar.advance(row)
+                report(written, total)
 
     def finish(self) -> None:
         folder, shards, fields = self._folder, [], None

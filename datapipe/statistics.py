@@ -1,26 +1,25 @@
 """One pass over a data set for the mean, deviation and range of its fields."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
 from datapipe.adapters import is_path
+from datapipe.collective import from_all_ranks
 from datapipe.dataset import Dataset
-from datapipe.errors import DataError, choices, describe
+from datapipe.errors import DataError, choices
 from datapipe.keys import check_field, flatten, name_of
 from datapipe.loader import DataLoader
 from datapipe.options import flag, plain
+from datapipe.progress import reporter
 from datapipe.reader import Reader
 from datapipe.stats_file import FieldStats, Stats, writable
 from datapipe.subsampling import Subsampling
 from datapipe.transforms.common import by_name, expanded, matching, required, stored_name, whole
 
-T = TypeVar("T")
 _BLOCKS = 1024
 """Sums round by their order, so that is fixed: sample by sample within each of these blocks, then block by block."""
 
@@ -160,54 +159,6 @@ def _mask(name: str, fields: Mapping[str, torch.Tensor], mask_name: str, likely:
     return mask.reshape((*mask.shape, *[1] * (len(shape) - starts[0] - mask.ndim)))
 
 
-class _OnSample:
-    """Runs a batch transform on the host, as `dataset[i]` does."""
-
-    def __init__(self, transform: Callable[[Any], Any]) -> None:
-        self.transform = transform
-
-    def __call__(self, data: TensorDict) -> TensorDict:
-        return self.transform(data.unsqueeze(0))[0]
-
-
-def _on_host(source: Any) -> Dataset:
-    source = Dataset._of(source)
-    transforms = [*source.transforms, *map(_OnSample, source.batch_transforms)]
-    return Dataset(source.reader, transforms=transforms, pin_memory=False)
-
-
-@contextmanager
-def _reporter(progress: Any, show: bool) -> Iterator[Callable[[int, int | None], Any]]:
-    if callable(progress):
-        yield progress
-    elif flag("progress", progress) and show:
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True)) as bar:
-            task = bar.add_task("Statistics", total=None)
-            yield lambda done, total: bar.update(task, completed=done, total=total)
-    else:
-        yield lambda done, total: None
-
-
-def _from_all(work: Callable[[], T], world_size: int) -> list[T]:
-    """Every rank's result. If one fails, all raise, rather than wait for it."""
-    if world_size == 1:
-        return [work()]
-    outcomes: list[Any] = [None] * world_size
-    try:
-        result = work()
-    except Exception as error:
-        torch.distributed.all_gather_object(outcomes, (describe(error), None))
-        raise
-    torch.distributed.all_gather_object(outcomes, (None, result))
-    for rank, (failure, _) in enumerate(outcomes):
-        if failure is not None:
-            raise DataError(f"compute_stats failed on rank {rank}: {failure}")
-    return [result for _, result in outcomes]
-
-
 def compute_stats(
     source: Any,
     keys: Any = None,
@@ -244,7 +195,7 @@ def compute_stats(
     def measure() -> tuple[int, list[Summary]]:
         if output is not None and rank == 0:
             writable(output)  # Better to fail now than after the pass.
-        dataset = _on_host(source)
+        dataset = Dataset._of(source)._on_host()
         reader, indices, block_size = dataset.reader, None, 1 << 62
         summarize = _Summarize(keys, channel_axis, masks, reader)
         if isinstance(reader, Reader):
@@ -269,7 +220,7 @@ def compute_stats(
             world_size=1,
         )
         try:
-            with loader, _reporter(progress, rank == 0) as report:
+            with loader, reporter("Statistics", progress if rank == 0 or callable(progress) else False) as report:
                 for summaries in loader:
                     for summary in summaries:
                         if done % block_size == 0:
@@ -283,7 +234,7 @@ def compute_stats(
                 reader.close()
         return done, blocks
 
-    shares, total = _from_all(measure, world_size), Summary()
+    shares, total = from_all_ranks(measure, world_size), Summary()
     for _, blocks in shares:
         for block in blocks:
             for name, moments in block.items():
@@ -292,5 +243,5 @@ def compute_stats(
         raise DataError("compute_stats found no samples, or no floating-point fields. Name other fields in keys.")
     stats = Stats({name: _finished(name, moments) for name, moments in total.items()}, sum(done for done, _ in shares))
     if output is not None:
-        _from_all(lambda: stats.save(output) if rank == 0 else None, world_size)
+        from_all_ranks(lambda: stats.save(output) if rank == 0 else None, world_size)
     return stats

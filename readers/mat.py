@@ -33,7 +33,7 @@ class MatReader(ArrayReader):
             return open_version_4(blob)
         blob.close()
         if head[512:].startswith(HDF5Reader.signatures):
-            return _from_hdf5(open_hdf5(location))
+            return _from_hdf5(open_hdf5(location, skip=("#refs#", "#subsystem#")))
         raise DataError(
             f"it starts with {head[:16]!r}, as no MATLAB file does. Copy it again or, in Octave, save it with -v7. "
             "Plain HDF5 is for HDF5Reader."
@@ -56,7 +56,7 @@ def _from_hdf5(stored: Source) -> Source:
 
 
 def _is_visible(path: str, source: Source) -> bool:
-    """Whether it is more than the storage of cells and objects, or a part of something left out."""
+    """Whether it is more than a part of something left out."""
     parts = path.split("/")
     return path[:1] != "#" and not any("/".join(parts[:depth]) in source.left_out for depth in range(1, len(parts)))
 

@@ -62,7 +62,7 @@ def index_folder(given: str | os.PathLike[str] | None) -> Path:
 
 
 def identity(blob: Blob) -> str:
-    return repr((_VERSION, blob.size, blob.location.stamp()))
+    return repr((_VERSION, blob.size, blob.stamp))
 
 
 def index_of(location: Location, folder: Path) -> TarIndex:

@@ -1,7 +1,15 @@
 """One data set in every format. A reader joins the contract suite with one line in `READERS`."""
 
+import io
+import tarfile
+
+import h5py
+import netCDF4
 import numpy as np
+import scipy.io
 import zarr
+from benchmark_files import add_flagged
+from mds_files import write_mds
 from toys import write_hdf5
 
 import datapipe as dp
@@ -19,6 +27,11 @@ def sample(index):
 
 def subsampled(key="x", **group):
     return {"coordinated_subsampling": {"n_points": 5, "target_keys": [key], **group}}
+
+
+def named(kind, path, options=None, **names):
+    """A reader, and its format's names for "id" and "x"."""
+    return kind(path, **options or {}, **subsampled(names["x"])), names
 
 
 class TwoMethods(dp.Reader):
@@ -64,7 +77,76 @@ def shards(folder):
     return dp.write_shards(TwoMethods(), folder, samples_per_shard=3)
 
 
-# Each takes an empty folder, and gives a reader of ARRAYS with "x" subsampled; or that reader and its names for the fields.
+def netcdf(folder, format):
+    with netCDF4.Dataset(folder / "data.nc", "w", format=format) as file:
+        for name, length in [("case", None), ("point", POINTS), ("axis", 3)]:
+            file.createDimension(name, length)
+        file.createVariable("id", "i4", ["case"])[:] = IDS
+        file.createVariable("x", "f4", ["case", "point", "axis"])[:] = POINT_VALUES
+    return folder / "data.nc"
+
+
+def mat(folder):
+    scipy.io.savemat(folder / "data.mat", ARRAYS)
+    return folder / "data.mat"
+
+
+def meshes(folder):
+    import pyvista
+
+    for index in IDS:
+        mesh = pyvista.PolyData(POINT_VALUES[index])
+        mesh.point_data["id"] = np.full(POINTS, index)
+        mesh.save(folder / f"mesh_{index}.vtp")
+    return folder
+
+
+def well(folder):
+    with h5py.File(folder / "data.hdf5", "w") as file:
+        file.attrs.update(n_spatial_dims=1, n_trajectories=SIZE)
+        file.create_group("dimensions").attrs["spatial_dims"] = ["z"]
+        for group in ("scalars", "t0_fields", "t1_fields", "t2_fields", "boundary_conditions"):
+            file.create_group(group).attrs["field_names"] = []
+        add_flagged(file, "dimensions/time", np.arange(POINTS), time=True)
+        add_flagged(file, "dimensions/z", np.arange(3))
+        add_flagged(file, "scalars/id", IDS, sample=True)
+        add_flagged(file, "t0_fields/x", POINT_VALUES, sample=True, time=True, dim_varying=[True])
+    return folder
+
+
+def pdebench(folder):
+    fields = {"density": POINT_VALUES, "pressure": POINT_VALUES // 1000, "Vx": POINT_VALUES}
+    return write_hdf5(
+        folder / "cfd.hdf5", fields | {"x-coordinate": np.arange(3), "t-coordinate": np.arange(POINTS + 1)}
+    )
+
+
+def tars(folder):
+    for number, indices in enumerate([IDS[:4], IDS[4:]]):
+        with tarfile.open(folder / f"{number}.tar", "w") as tar:
+            for index in indices:
+                np.save(array := io.BytesIO(), POINT_VALUES[index])
+                for extension, data in [("cls", b"%d" % index), ("npy", array.getvalue())]:
+                    header = tarfile.TarInfo(f"{index}.{extension}")
+                    header.size = len(data)
+                    tar.addfile(header, io.BytesIO(data))
+    return folder
+
+
+def loose_files(folder):
+    for index in IDS:
+        np.save(folder / f"{index}.npy", POINT_VALUES[index])
+    return [folder / f"{index}.npy" for index in IDS]
+
+
+def mds(folder):
+    columns = {"id": ("int", 8), "x": (f"ndarray:float32:{POINTS},3", POINT_VALUES[0].nbytes)}
+    samples = [{name: values.tobytes() for name, values in sample(index).items()} for index in IDS]
+    write_mds(folder / "mds", columns, samples, per_shard=4, compression="zstd")
+    return folder / "mds"
+
+
+# Each takes an empty folder, and gives a reader of ARRAYS with "x" subsampled.
 READERS = {
     "custom": lambda folder: TwoMethods(**subsampled()),
     "hdf5": lambda folder: readers.HDF5Reader(write_hdf5(folder / "data.h5", ARRAYS), **subsampled()),
@@ -75,4 +157,15 @@ READERS = {
     "npz": lambda folder: readers.NumpyReader(npz(folder, np.savez_compressed), **subsampled()),
     "npy-joined": lambda folder: readers.open_reader(npy_pair(folder), **subsampled()),
     "shards": lambda folder: readers.TensorShardsReader(shards(folder), **subsampled()),
+    "netcdf-classic": lambda folder: readers.NetCDFReader(netcdf(folder, "NETCDF3_CLASSIC"), **subsampled()),
+    "netcdf-4": lambda folder: readers.NetCDFReader(netcdf(folder, "NETCDF4"), **subsampled()),
+    "mat": lambda folder: readers.MatReader(mat(folder), **subsampled()),
+    "vtk": lambda folder: named(readers.VTKReader, meshes(folder), id="point_data/id", x="points"),
+    "well": lambda folder: named(readers.WellReader, well(folder), id="scalars/id", x="x"),
+    "pdebench": lambda folder: named(readers.PDEBenchReader, pdebench(folder), id="pressure", x="density"),
+    "tar": lambda folder: named(readers.TarReader, tars(folder), id="cls", x="npy"),
+    "files": lambda folder: named(
+        readers.FileReader, loose_files(folder), {"labels": IDS.tolist()}, id="label", x="data"
+    ),
+    "mds": lambda folder: readers.MDSReader(mds(folder), **subsampled()),
 }

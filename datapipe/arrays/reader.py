@@ -216,6 +216,9 @@ class ArrayReader(Reader):
     def _shape_advice(self) -> str:
         return f" As read, {self._catalog.reading}."
 
+    def _layout_of(self, index: int) -> Layout:
+        return self._catalog.entry(int(self._index.locate(np.array([index])).files[0])).layout
+
     def _origin(self, index: int) -> str:
         return self._catalog.place(int(self._index.locate(np.array([index])).files[0]))
 

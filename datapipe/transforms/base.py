@@ -106,6 +106,22 @@ def _checked(transform: Callable[[Any], Any], data: Any) -> Any:
     return result
 
 
+class OnSample:
+    """Runs a batch transform on one sample, as a batch of one."""
+
+    def __init__(self, transform: Callable[[Any], Any]) -> None:
+        self.transform = transform
+
+    def __call__(self, data: Any) -> Any:
+        if not isinstance(data, TensorDict):
+            return self.transform(data)
+        return _checked(self.transform, data.unsqueeze(0))[0]
+
+
+def _is_users(transform: Any) -> bool:
+    return is_user_code(transform.transform if isinstance(transform, OnSample) else transform)
+
+
 class Stage:
     """Transforms whose draws are keyed on their place in the whole list, host stage first.
 
@@ -115,7 +131,7 @@ class Stage:
     def __init__(self, transforms: Sequence[Callable[[Any], Any]], first: int) -> None:
         self.steps = [(f"transform {first + place}", transform) for place, transform in enumerate(transforms)]
         self.batchable = all(isinstance(transform, Transform) and transform.batchable for transform in transforms)
-        self.runs_user_code = any(is_user_code(transform) for transform in transforms)
+        self.runs_user_code = any(map(_is_users, transforms))
 
     def __bool__(self) -> bool:
         return bool(self.steps)
@@ -123,7 +139,7 @@ class Stage:
     def __call__(self, data: Any, keys: BatchKeys | Sequence[SampleKey], seed: bool) -> Any:
         """With `seed`, the global generators are seeded for users' code, and the caller restores them."""
         for stage, transform in self.steps:
-            if seed and is_user_code(transform):
+            if seed and _is_users(transform):
                 seed_globals(keys[0].bits(f"globals {stage}"))
             with Scope(keys, stage):
                 data = _checked(transform, data)

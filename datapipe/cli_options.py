@@ -1,0 +1,96 @@
+"""The command line's way of naming data, which all commands share."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from datapipe.errors import DataError, describe
+from datapipe.formats import open_reader
+from datapipe.options import plain
+
+SourcePath = Annotated[str, typer.Argument(help="A file, store, folder, pattern or URL; or a YAML config of the data.")]
+Fields = Annotated[list[str] | None, typer.Option("--fields", "-f", help="Fields to load, separated by commas.")]
+SampleAxis = Annotated[
+    str | None, typer.Option(help="An axis number, a dimension name, or 'none' for a sample a file.")
+]
+Options = Annotated[
+    list[str] | None,
+    typer.Option("--set", "-s", metavar="KEY=VALUE", help="Any reader option or config key: -s time_window.inputs=4"),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+NumWorkers = Annotated[int | None, typer.Option(help="The default is one a core.")]
+
+
+def names(given: list[str] | None) -> list[str] | None:
+    return [name.strip() for item in given for name in item.split(",")] if given else None
+
+
+def is_config(path: str) -> bool:
+    return path.lower().endswith((".yaml", ".yml"))
+
+
+def open_source(path: str, fields: list[str] | None, sample_axis: str | None, settings: list[str] | None) -> Any:
+    """The reader for a path, or whatever a config describes."""
+    from omegaconf import OmegaConf
+
+    if unassigned := [setting for setting in settings or () if "=" not in setting]:
+        raise DataError(f"--set takes KEY=VALUE, not {unassigned[0]!r}.")
+    try:
+        overrides = OmegaConf.from_dotlist(settings or [])
+        options = plain(OmegaConf.merge(OmegaConf.load(path), overrides) if is_config(path) else overrides)
+    except OSError:
+        raise
+    except Exception as error:
+        raise DataError(f"{path if is_config(path) else '--set'}: {describe(error)}") from error
+    if is_config(path):
+        if fields or sample_axis:
+            raise DataError("--fields and --sample-axis don't apply to a config. Change it with --set.")
+        return _instantiated(path, options)
+    if fields:
+        options["fields"] = names(fields)
+    if sample_axis is not None:
+        numeric = sample_axis.removeprefix("-").isdecimal()
+        options["sample_axis"] = (
+            None if sample_axis.lower() in ("none", "null") else int(sample_axis) if numeric else sample_axis
+        )
+    try:
+        return open_reader(path, **options)
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):
+            raise
+        raise DataError(f"{path}: its reader has no option {str(error).rpartition('argument ')[2]}.") from error
+
+
+def _instantiated(path: str, config: Any) -> Any:
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
+    if not isinstance(config, dict) or "_target_" not in config or "defaults" in config:
+        raise DataError(
+            f"{path}: a config needs a _target_ at its top, and no defaults list. Print a Hydra app's with "
+            "`--cfg job --resolve --package dataset`."
+        )
+    try:
+        return instantiate(config)
+    except InstantiationException as error:
+        raise DataError(f"{path}: {describe(error.__cause__ or error)}") from error
+
+
+@contextmanager
+def process_group() -> Iterator[bool]:
+    """Join the other ranks if torchrun started this process, and say whether it did."""
+    if int(os.environ.get("WORLD_SIZE") or 1) < 2:
+        yield False
+        return
+    from datetime import timedelta
+
+    # Ranks wait for each other's whole share of the data.
+    torch.distributed.init_process_group("gloo", timeout=timedelta(days=7))
+    try:
+        yield True
+    finally:
+        torch.distributed.destroy_process_group()

@@ -1,0 +1,30 @@
+"""Every Python block of the README and the docs runs, unless the line before it is `<!-- not run -->`."""
+
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda page: page.name)
+def test_the_pages_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Classes that a page defines must be importable, for pickling.
+    module = types.ModuleType("page")
+    monkeypatch.setitem(sys.modules, "page", module)
+    text = page.read_text("utf-8")
+    for block in BLOCK.finditer(text):
+        exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], str(page), "exec"), vars(module))
+
+
+def test_links_lead_to_files_and_the_readme_lists_every_page():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text("utf-8")
