@@ -4,7 +4,7 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 	done; echo python3)
 BIN := .venv/bin
 
-.PHONY: demo test lint coverage docs
+.PHONY: demo test lint coverage docs soak
 
 demo: .venv/base
 	$(BIN)/python examples/train.py
@@ -17,6 +17,15 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+coverage: .venv/dev
+	$(MAKE) test ARGS="--cov --cov-fail-under=90"
+
+docs: .venv/dev
+	$(BIN)/mkdocs build --strict
+
+soak: .venv/dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

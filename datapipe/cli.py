@@ -18,10 +18,9 @@ from datapipe.cli_options import (
     SourcePath,
     is_config,
     names,
-    open_source,
+    open_dataset,
     process_group,
 )
-from datapipe.dataset import Dataset
 from datapipe.errors import DataError, SampleError, describe
 from datapipe.inspection import describe_reader, sample_of
 from datapipe.keys import flatten
@@ -57,13 +56,13 @@ def inspect(
     """Show the samples, their fields, how they are stored and what is left out."""
     note = None
     try:
-        source = open_source(path, fields, sample_axis, options)
+        source = open_dataset(path, fields, sample_axis, options)
     except DataError as error:
         # Looking at a file is how one learns which options it needs.
         if sample_axis is not None or options or is_config(path) or "sample_axis" not in str(error):
             raise
-        source, note = open_source(path, fields, "none", options), f"The default options fail: {error}"
-    with Dataset._of(source).reader as reader:
+        source, note = open_dataset(path, fields, "none", options), f"The default options fail: {error}"
+    with source.reader as reader:
         report = describe_reader(reader, sample) | {"note": note}
         if plot is not None:
             plot_sample(flatten(sample_of(reader, sample)[0]), plot, f"{locate(path).name}, sample {sample}")
@@ -91,7 +90,7 @@ def _show_report(report: dict[str, Any], sample: int) -> None:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, list):
-        return f"({', '.join('?' if item is None else str(item) for item in value)})"
+        return f"({', '.join('?' if item is None else str(item) for item in value)}{',' * (len(value) == 1)})"
     return "yes" if value is True else value or None
 
 
@@ -113,7 +112,7 @@ def stats(
     num_workers: NumWorkers = None,
 ) -> None:
     """Write each field's mean, deviation and range, for Normalize. Under torchrun the ranks share the work."""
-    with process_group() as shared, Dataset._of(open_source(path, fields, sample_axis, options)) as source:
+    with process_group() as shared, open_dataset(path, fields, sample_axis, options) as source:
         axes = _channel_axes(names(channel_axis) or [])
         found = compute_stats(
             source, names(keys), channel_axis=axes, output=output, progress=True, num_workers=num_workers
@@ -156,10 +155,10 @@ def convert(
     options: Options = None,
     num_workers: NumWorkers = None,
 ) -> None:
-    """Write the data as tensor shards. Run it again to carry on after a kill. Under torchrun the ranks share the work."""
+    """Write the data as tensor shards. A killed run carries on. Under torchrun the ranks share the work."""
     with process_group() as shared:
         folder = write_shards(
-            open_source(path, fields, sample_axis, options),
+            open_dataset(path, fields, sample_axis, options),
             destination,
             samples_per_shard=samples_per_shard,
             shuffle=shuffle,

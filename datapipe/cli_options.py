@@ -8,8 +8,10 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from datapipe.dataset import Dataset
 from datapipe.errors import DataError, describe
 from datapipe.formats import open_reader
+from datapipe.loader import DataLoader
 from datapipe.options import plain
 
 SourcePath = Annotated[str, typer.Argument(help="A file, store, folder, pattern or URL; or a YAML config of the data.")]
@@ -65,10 +67,21 @@ def open_source(path: str, fields: list[str] | None, sample_axis: str | None, se
         raise DataError(f"{path}: its reader has no option {str(error).rpartition('argument ')[2]}.") from error
 
 
+def open_dataset(path: str, fields: list[str] | None, sample_axis: str | None, settings: list[str] | None) -> Dataset:
+    source = open_source(path, fields, sample_axis, settings)
+    if type(source).__name__ == "DataSpec":  # Importing the class would import Hydra.
+        raise DataError(f"{path} is a DataSpec, which makes its own statistics and shards. Pass its source instead.")
+    return Dataset._of(source.dataset if isinstance(source, DataLoader) else source)
+
+
 def _instantiated(path: str, config: Any) -> Any:
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate
 
+    from datapipe.spec import DataSpec
+
+    if isinstance(config, dict) and "source" in config and not config.keys() & {"_target_", "defaults"}:
+        return DataSpec.from_config(config)
     if not isinstance(config, dict) or "_target_" not in config or "defaults" in config:
         raise DataError(
             f"{path}: a config needs a _target_ at its top, and no defaults list. Print a Hydra app's with "

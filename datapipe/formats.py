@@ -1,11 +1,13 @@
 """Which reader a path needs, going by what the registered readers say about their files."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from datapipe.errors import DataError, listing
 from datapipe.options import plain
 from datapipe.registry import registered, resolve
+from datapipe.samples import BaseReader
 from datapipe.storage.discovery import find_files, has_marker
 from datapipe.storage.location import Location
 
@@ -32,9 +34,9 @@ def open_reader(path: Any, *, format: str | None = None, **options: Any) -> Any:
 
 
 def reader_class(
-    path: Any, file_pattern: str | None, storage_options: Mapping[str, Any] | None, prefer: type | None = None
+    path: Any, file_pattern: str | None, storage_options: Mapping[str, Any] | None, prefer: Any = None
 ) -> Any:
-    kinds = {name: resolve("readers", name) for name in registered("readers")}
+    kinds = _usable_readers()
     loose = kinds.pop(_LOOSE_FILES, None)
     classes = [*([prefer] if prefer else []), *kinds.values()]
     markers = list(dict.fromkeys(marker for kind in classes for marker in kind.markers))
@@ -61,6 +63,20 @@ def reader_class(
         f"{locations[0]}: no reader knows this format. Known extensions: {known}. "
         "Name the reader with format=, choose other files with file_pattern, or write a Reader."
     )
+
+
+def _usable_readers() -> dict[str, Any]:
+    """A broken plugin must not take the other formats with it."""
+    kinds = {}
+    for name in registered("readers"):
+        try:
+            kind = resolve("readers", name)
+            if not (isinstance(kind, type) and issubclass(kind, BaseReader)):
+                raise DataError(f"{name!r} is not a subclass of Reader or StreamReader.")
+            kinds[name] = kind
+        except DataError as error:
+            warnings.warn(f"{error} Its files can't be opened until it is repaired or uninstalled.", stacklevel=2)
+    return kinds
 
 
 def _by_extension(location: Location, classes: list[Any]) -> Any:

@@ -23,7 +23,7 @@ def check_decoded_size(size: int, what: str) -> None:
 
 def check_header_size(size: int, what: str) -> None:
     if size > MAX_HEADER_BYTES:
-        raise DataError(f"{what} has {size:,} bytes, over the limit of {MAX_HEADER_BYTES:,}. It is probably damaged.")
+        raise DataError(f"{what} is over the limit of {MAX_HEADER_BYTES:,} bytes. It is probably damaged.")
 
 
 def check_tree(path: str, nodes: int) -> None:

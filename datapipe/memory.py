@@ -38,7 +38,7 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
     array = np.asarray(value)
     if not is_numeric(array.dtype):
         raise DataError(f"field {name!r} has dtype {array.dtype}, which torch lacks. Convert it, or make it metadata.")
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAW"))
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
 
 
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray:

@@ -17,7 +17,7 @@ _MAX_PANELS = 12
 _MAX_POINTS = 50_000
 _MAX_CHANNELS = 4
 _COORDINATES = re.compile(r"(^|[/_])(points|coords?|coordinates|centers|positions?|pos|xyz|vertices)$")
-_BOOKKEEPING = re.compile(r"(Id|_bnds|_bounds|_mask)$|^(connectivity|cells|edges|cell_sizes|cell_types)$")
+_BOOKKEEPING = re.compile(r"(Id|_bnds|_bounds|_mask)$|^field_data/|^(connectivity|cells|edges|cell_sizes|cell_types)$")
 
 Panel = tuple[str, Callable[[Any], Any], bool]
 """A title, what draws on the axes and returns the thing to give a colour bar, and whether the axes are 3-D."""

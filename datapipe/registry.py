@@ -43,5 +43,5 @@ def resolve(kind: str, name: str) -> Any:
         raise DataError(f"{name!r} is not one of the {kind}. {choices(name, registered(kind), kind.capitalize())}")
     try:
         return pkgutil.resolve_name(target or name)
-    except (ImportError, AttributeError, ValueError) as error:
+    except Exception as error:  # Importing a plugin can raise anything.
         raise DataError(f"{name!r} can't be imported as one of the {kind} ({describe(error)}).") from error

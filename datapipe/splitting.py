@@ -61,7 +61,7 @@ def split(reader: Any, fractions: Mapping[str, Any], *, seed: int = 0, by: str =
 
 def _shares(fractions: Mapping[str, Any]) -> np.ndarray:
     shares = list(fractions.values())
-    valid = all(isinstance(share, numbers.Real) and share >= 0 for share in shares)
+    valid = all(isinstance(share, numbers.Real) and float(share) >= 0 for share in shares)
     if not valid or not math.isclose(sum(shares), 1, abs_tol=1e-6):
         raise DataError(f'fractions must be numbers that add up to 1, or ranges with by="time", not {dict(fractions)}.')
     return np.array(shares, np.float64)

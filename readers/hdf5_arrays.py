@@ -33,7 +33,7 @@ def _open(blob: Blob) -> tuple[h5py.File, dict[str, h5py.Dataset]]:
 
 
 class HDF5File:
-    def __init__(self, location: Location, skipped: Collection[str]) -> None:
+    def __init__(self, location: Location, skipped: Collection[str] = ()) -> None:
         self.blob, self.skipped = location.blob(), skipped
         self.nodes = 0
         self._handle = Handle(functools.partial(_open, self.blob))

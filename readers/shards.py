@@ -77,7 +77,7 @@ class TensorShardsReader(Reader):
         for shard in self._files:
             try:
                 with shard.location.blob().file() as file:
-                    digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+                    digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
             except FileNotFoundError:
                 digest = None
             if digest != shard.entry["sha256"]:
@@ -177,8 +177,8 @@ def _read_index(folder: Location) -> dict[str, Any]:
     (data,) = folder.fetch([(INDEX_NAME, 0, MAX_INDEX_BYTES + 1)] if not folder.remote else [(INDEX_NAME, None, None)])
     if data is None:
         raise FileNotFoundError(
-            f"{folder}: there is no {INDEX_NAME}. Pass the folder that write_shards or `datapipe convert` made. If that "
-            "did not finish, run it again and it will carry on."
+            f"{folder}: there is no {INDEX_NAME}. Pass the folder that write_shards or `datapipe convert` made. "
+            "If that did not finish, run it again and it will carry on."
         )
     return parse_index(data, folder.child(INDEX_NAME))
 

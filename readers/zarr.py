@@ -6,7 +6,7 @@ from typing import Any
 
 from datapipe.arrays import ArrayReader, Source
 from datapipe.errors import DataError
-from datapipe.limits import check_header_size, check_tree
+from datapipe.limits import MAX_HEADER_BYTES, check_header_size, check_tree
 from datapipe.options import one_of
 from datapipe.readers.zarr_arrays import as_array
 from datapipe.readers.zarr_stores import Store, open_store
@@ -85,9 +85,11 @@ def _below(store: Store, path: str, node: Node, source: Source) -> Iterator[tupl
 
 
 def _read_nodes(store: Store, paths: list[str]) -> list[Node | None]:
+    # Reading a little past the limit shows that a file is too large. Servers and zip files are asked for whole objects.
+    limit = MAX_HEADER_BYTES + 1 if store.watch("") else None
     keys = [f"{path}/{name}".lstrip("/") for path in paths for name in _DOCUMENTS]
     documents = {
-        key: _parsed(key, data) for key, data in zip(keys, store.fetch([(k, None, None) for k in keys]), strict=True)
+        key: _parsed(key, data) for key, data in zip(keys, store.fetch([(k, None, limit) for k in keys]), strict=True)
     }
     return [_node(documents, path) for path in paths]
 
@@ -96,7 +98,7 @@ def _node(documents: dict[str, Any], path: str) -> Node | None:
     current, array, group, attrs = (documents.get(f"{path}/{name}".lstrip("/")) for name in _DOCUMENTS)
     if current is not None or (array is None and group is None):
         return current
-    return {**(array or group), "node_type": "array" if array else "group", "attributes": attrs or {}}
+    return {**(array or group or {}), "node_type": "array" if array else "group", "attributes": attrs or {}}
 
 
 def _parsed(key: str, data: bytes | None) -> Any:

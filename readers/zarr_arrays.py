@@ -173,6 +173,7 @@ class _ShardedChunks(_Chunks):
         self._per_shard = tuple(length // chunk for length, chunk in zip(shard, self.chunks, strict=True))
         self._checksum = len(sharding["index_codecs"]) == 2
         self._index_bytes = size = 16 * math.prod(self._per_shard) + 4 * self._checksum
+        self._index_range: tuple[int, int | None]
         self._index_range = (0, size) if sharding.get("index_location") == "start" else (-size, None)
         check_header_size(size, "a shard's index")
 

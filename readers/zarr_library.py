@@ -76,4 +76,4 @@ class _OneArray(abc.Store):
     def _unsupported(self, *_: Any, **__: Any) -> NoReturn:
         raise PermissionError("This store only reads the keys of one array.")
 
-    set = delete = list = list_prefix = list_dir = _unsupported  # type: ignore[assignment]
+    set = delete = list = list_prefix = list_dir = _unsupported

@@ -257,7 +257,7 @@ def test_one_shard_on_two_ranks_of_two_workers_is_split_by_sample(tmp_path):
 
 @pytest.fixture(scope="module")
 def sixty_six_shards(tmp_path_factory):
-    return dp.write_shards(Counting(655, points=500), tmp_path_factory.mktemp("shards"), samples_per_shard=10)
+    return dp.write_shards(Counting(655, points=5000), tmp_path_factory.mktemp("shards"), samples_per_shard=10)
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 4])

@@ -1,4 +1,4 @@
-"""Small readers, transforms and comparisons that many tests use. They are here so that spawned workers can import them."""
+"""Small readers, transforms and comparisons that many tests use, in a module that spawned workers can import."""
 
 import h5py
 import numpy as np

@@ -65,11 +65,11 @@ class ChunkedArray(Array):
             for parts in itertools.product(*map(_by_chunk, selection, self.chunks)):
                 cell, within, target = zip(*parts, strict=True) if parts else ((), (), ())
                 uses.setdefault(cell, []).append((within, out[(*target, ...)]))
-        for (cell, parts), data in zip(uses.items(), self._fetched(list(uses)), strict=True):
-            out = parts[0][1]
+        for (cell, wanted), data in zip(uses.items(), self._fetched(list(uses)), strict=True):
+            out = wanted[0][1]
             direct = self._plain and out.shape == self.chunks and out.flags.c_contiguous
             values = self._decoded(cell, data, out.reshape(-1).view(np.uint8) if direct else None)
-            for within, out in parts[direct:]:
+            for within, out in wanted[direct:]:
                 copy_selection(values, within, out)
 
     def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:

@@ -39,6 +39,18 @@ _RETURNING = {"zlib": deflate.zlib_decompress, "gzip": deflate.gzip_decompress}
 COMPRESSORS = frozenset(_FILLING | _RETURNING)
 
 
+def _unshuffle(planes: np.ndarray, out: np.ndarray) -> None:
+    if len(planes) not in (2, 4):
+        out.reshape(-1, len(planes))[...] = planes.T
+        return
+    # NumPy vectorises shifts of whole words, but not strided copies of bytes.
+    words = out.view(f"<u{len(planes)}")
+    words[:] = planes[-1]
+    for plane in planes[-2::-1]:
+        words <<= 8
+        words |= plane
+
+
 def checked(data: Any) -> Any:
     """`data` without its trailing CRC-32C."""
     import google_crc32c
@@ -71,8 +83,7 @@ class Codec:
             raise ValueError(f"it does not hold the {size} bytes that its shape needs")
         if self.shuffle > 1:
             out = np.empty(size, np.uint8) if out is None else out
-            for byte, plane in enumerate(plain.reshape(self.shuffle, -1)):
-                out[byte :: self.shuffle] = plane
+            _unshuffle(plain.reshape(self.shuffle, -1), out)
         elif out is None:
             return plain
         elif out is not plain:

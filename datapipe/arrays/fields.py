@@ -77,7 +77,7 @@ def sort_out(
 
 
 def _sort_attributes(attrs: Mapping[str, Any], contents: Contents) -> dict[str, np.ndarray]:
-    numbers = {}
+    numbers: dict[str, np.ndarray] = {}
     for name, value in attrs.items():
         if isinstance(value, Mapping):
             numbers |= _sort_attributes({f"{name}/{key}": item for key, item in value.items()}, contents)

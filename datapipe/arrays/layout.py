@@ -81,7 +81,7 @@ class Layout:
         static = self._named(reading.static_fields, "static field", strict) | self.contents.constants
         varying = {name: array for name, array in arrays.items() if name not in static}
         sample_axes, self.rows = self._axes(varying, reading.sample_axis, "sample_axis", "samples")
-        time_axes, self.frames = {}, 0
+        time_axes, self.frames = dict[str, int](), 0
         if window := reading.window:
             constant = self._named(window.constant_fields, "constant field", strict)
             timed = {name: array for name, array in varying.items() if name not in constant}

@@ -148,7 +148,7 @@ class ArrayReader(Reader):
             entry = catalog.entry(file)
             extents.append((entry.layout.rows, entry.layout.frames))
             with blaming(entry):
-                times.append(window and times_of(entry.layout, window, entry.place))
+                times.append(times_of(entry.layout, window, entry.place) if window else None)
         catalog.extents = extents
         rows, frames = np.array(extents, np.int64).T
         if not rows.any():

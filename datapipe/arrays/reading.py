@@ -37,7 +37,8 @@ def read_samples(
     size, entries = len(keys), functools.cache(catalog.entry)
     spots = index.locate(keys.indices)
     shares = frame_shares = _by_file(spots, entries)
-    frame_samples, parts = np.empty(0, np.int64), {}
+    frame_samples = np.empty(0, np.int64)
+    parts: dict[str, tuple[slice, int]] = {}
     if isinstance(index, WindowIndex):
         frame_samples, steps, parts = _frame_slots(size, *(tuple(o.tolist()) for o in index.window.offsets().values()))
         frame_shares = _by_file(index.locate_frames(keys.indices, frame_samples, steps), entries)
@@ -51,7 +52,7 @@ def read_samples(
     draws = (
         [_draw(entries(file), keys, place) for place, file in enumerate(spots.files.tolist())] if layout.cuts else []
     )
-    batch = {}
+    batch: dict[str, np.ndarray] = {}
     for name, field in layout.fields.items():
         timed = field.time_axis is not None
         out = empty((len(frame_samples) if timed else size, *field.shape), field.array.dtype)
@@ -130,7 +131,8 @@ def _reads(
     everything = field.array.everything()
     as_stored = tuple(None if axis in field.outer_axes else slice(None) for axis in range(len(everything)))
     for item, place in enumerate(range(len(out)) if share.places is None else share.places.tolist()):
-        selection, target = list(everything), [slice(None)] * len(everything)
+        selection = list(everything)
+        target: list[Any] = [slice(None)] * len(everything)
         for axis, at in [(field.sample_axis, share.rows), (field.time_axis, share.times)]:
             if axis is not None:
                 selection[axis] = slice(int(at[item]), int(at[item]) + 1)

@@ -110,7 +110,7 @@ class TensorShardsLoader(ThreadLoader):
     each sample's bytes.
 
     Args:
-        shards_per_window: The window of `shuffle=True`. The default is the order's, which is 6 unless it says otherwise.
+        shards_per_window: The window of `shuffle=True`. The default is 6, or an explicit order's own.
         prefetch_windows: The windows read ahead of the one in use.
         prefetch_workers: The threads that read shards.
     """

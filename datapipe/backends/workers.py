@@ -150,8 +150,9 @@ class TorchLoader(Backend):
         fresh = starting and self._method != "fork"
         if fresh and isinstance(error, pickle.PicklingError | AttributeError | TypeError) and "pickle" in text.lower():
             return DataError(
-                f"Workers started by {self._method!r} need a copy of the reader, the transforms and collate_fn, and one "
-                f"can't be pickled ({describe(error)}). Define it at the top of a module, and open files on first use."
+                f"Workers started by {self._method!r} need a copy of the reader, the transforms and collate_fn, "
+                f"and one can't be pickled ({describe(error)}). Define it at the top of a module, "
+                "and open files on first use."
             )
         died = type(error) is RuntimeError and text.startswith("DataLoader worker")
         if not (died or isinstance(error, ConnectionError | EOFError)):

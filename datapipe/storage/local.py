@@ -14,6 +14,7 @@ from datapipe.storage.handles import Handle
 from datapipe.storage.location import Blob, Location, Piece
 
 _BINARY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_SMALL_FILE = 1 << 15
 _POSITIONAL_READS = hasattr(os, "preadv")
 
 
@@ -68,9 +69,19 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
 
 def _read(path: str, start: int | None, stop: int | None) -> bytes | None:
     try:
-        with open(path, "rb", buffering=0 if start is stop is None else -1) as file:
-            if start is stop is None:
-                return file.read()
+        if start is stop is None:
+            # Each system call gives up the GIL. A small chunk needs three, where `open` and `read` make seven.
+            descriptor = os.open(path, _BINARY)
+            try:
+                data = os.read(descriptor, _SMALL_FILE)
+                if len(data) < _SMALL_FILE:
+                    return data
+                with open(descriptor, "rb", buffering=0, closefd=False) as whole:
+                    whole.seek(0)
+                    return whole.read()
+            finally:
+                os.close(descriptor)
+        with open(path, "rb") as file:
             start, stop, _ = slice(start, stop).indices(file.seek(0, os.SEEK_END))
             file.seek(start)
             return file.read(max(0, stop - start))

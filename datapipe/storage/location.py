@@ -61,7 +61,7 @@ class Blob(ABC):
 
     location: Location
     size: int
-    stamp: Hashable = None
+    stamp: Any = None
     """What tells this version of the file from others."""
 
     @abstractmethod
