@@ -1,5 +1,7 @@
 """From loaded samples to the bytes of one shard."""
 
+import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +32,13 @@ class Encoding:
             raise DataError(f"shuffle_points must list the fields that share their points, not {points!r}.")
         nested = all(isinstance(group, list) for group in points)
         groups = tuple(map(names_of, points)) if nested else (names_of(points),)
+        if repeated := [
+            name for name, times in Counter(name for group in groups for name in group).items() if times > 1
+        ]:
+            raise DataError(
+                f"shuffle_points names {listing(repeated)} twice, which would part its rows from the others'. "
+                "List all fields that share their points once, in one group."
+            )
         if isinstance(precision, dict):
             return cls(groups, {name_of(key): _precision(value) for key, value in precision.items()})
         return cls(groups, precision and _precision(precision))
@@ -72,6 +81,12 @@ class Encoding:
             raise DataError(
                 f"field {name!r} has the value {values[lost][0].item():g}, which {wanted} can't hold. Normalize it "
                 "first, use bfloat16, or give precision as a dict that leaves it out."
+            )
+        if values.numel() and 0 < max(-values.min(), values.max()) < torch.finfo(lowered.dtype).tiny:
+            warnings.warn(
+                f"field {name!r} is so small throughout a shard that {wanted} loses digits or stores zeros. Normalize "
+                "it first, use bfloat16, or give precision as a dict that leaves it out.",
+                stacklevel=1,
             )
         return lowered
 

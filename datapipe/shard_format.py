@@ -1,5 +1,6 @@
 """Version 1 of the tensor shard format, which docs/shards.md describes. Its writer and its reader both go by this."""
 
+import bisect
 import json
 import os
 import re
@@ -49,7 +50,7 @@ def pack_metadata(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 def unpack_metadata(packed: Mapping[str, Any], row: int) -> dict[str, Any]:
     metadata = packed["shared"] | {key: column[row] for key, column in packed["columns"].items()}
     for key, rows in packed["absent"].items():
-        if row in rows:
+        if bisect.bisect_left(rows, row) < bisect.bisect_right(rows, row):
             del metadata[key]
     # A list in the index must not be handed out, to be changed.
     return {key: json.loads(json.dumps(v)) if isinstance(v, list | dict) else v for key, v in metadata.items()}

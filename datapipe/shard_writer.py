@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -34,6 +35,7 @@ from datapipe.stream import StreamPart, StreamTask
 
 _SHARD_BYTES = 64 << 20
 _MAX_SAMPLES_PER_SHARD = 1 << 16
+_SAMPLES_SURVEYED = 8
 _RECIPE = ".unfinished.json"
 
 
@@ -102,6 +104,7 @@ class _ShardJob(Job):
     def __init__(self, dataset: Dataset, folder: Path, encoding: Encoding, keep_metadata: bool) -> None:
         super().__init__(dataset, collate_fn=list, with_metadata=True)
         self.folder, self.encoding, self.keep_metadata = folder, encoding, keep_metadata
+        self.transforms = re.sub(r" at 0x\w+", "", repr(dataset.transforms))
 
     def __call__(self, task: Any, *, alone: bool) -> Loaded:
         number, inner = task
@@ -156,12 +159,18 @@ class _Writer:
         if self._total is None and (num_workers or 0) > 1:
             raise DataError("A stream is written in order, by one worker. Leave out num_workers.")
         self._workers = choose_workers(reader, num_workers, 1, None)
-        first = [] if self._total == 0 else job.samples(self._task(0, 1), alone=True)[0]
-        if not first:
+        sizes = list(self._sample_bytes(1 if size else _SAMPLES_SURVEYED))
+        if not sizes:
             raise DataError("There are no samples to write. Check the source.")
-        sample_bytes = sum(getattr(value, "nbytes", 0) for value in flatten(first[0]).values())
-        self._size = size or min(_MAX_SAMPLES_PER_SHARD, max(1, _SHARD_BYTES // max(1, sample_bytes)))
+        self._size = size or min(_MAX_SAMPLES_PER_SHARD, max(1, _SHARD_BYTES // max(1, *sizes)))
         job.release()
+
+    def _sample_bytes(self, count: int) -> Iterator[int]:
+        """The sizes of samples from end to end, or of a stream's first ones. A ragged set may well start small."""
+        total = count if self._total is None else self._total
+        for number in np.linspace(0, total - 1, min(count, total), dtype=np.int64).tolist():
+            for sample in self._job.samples(self._task(number, 1), alone=True)[0]:
+                yield sum(getattr(value, "nbytes", 0) for value in flatten(sample).values())
 
     def _task(self, number: int, size: int) -> Task | StreamTask:
         if self._total is None:
@@ -177,14 +186,14 @@ class _Writer:
     def prepare(self, overwrite: bool) -> set[int]:
         """Returns the shards that an earlier run of this same call finished."""
         job, folder = self._job, self._folder
-        settings = (self._total, self._size, self._seed, self._shuffle, job.encoding, job.keep_metadata)
+        settings = (self._total, self._size, self._seed, self._shuffle, job.encoding, job.keep_metadata, job.transforms)
         # With `overwrite` in the recipe, only a run that was allowed to replace an index can resume beside one.
         recipe = json.dumps([repr(settings), overwrite, fingerprint(job.reader._locations)]).encode()
         resuming = (folder / _RECIPE).exists() and (folder / _RECIPE).read_bytes() == recipe
         notes = sorted(folder.glob(".shard-*.json")) if resuming else []
         entries = {int(note.stem.removeprefix(".shard-")): json.loads(note.read_bytes()) for note in notes}
         if entries:
-            # Transforms can't be compared, but what they make can.
+            # A transform's repr does not tell all that it does, but what it makes can be compared.
             number = min(entries)
             again = job.build(number, self._task(number, self._size), alone=True)
             job.release()
@@ -226,9 +235,10 @@ class _Writer:
             shards.append(entry := json.loads(_note(folder, number).read_bytes()))
             own = entry.pop("fields")
             if own != (fields := own if fields is None else fields):
+                (folder / _RECIPE).unlink()  # Or a rerun would keep the odd shard, whatever was put right.
                 raise DataError(
-                    f"All samples must have the same fields and dtypes, but shard 0 has {fields} and shard {number} has "
-                    f"{own}. Choose fields, or add a Cast transform."
+                    f"All samples must have the same fields and dtypes, but shard 0 has {fields} and shard {number} "
+                    f"has {own}. Choose fields, or add a Cast transform."
                 )
         total = sum(shard["samples"] for shard in shards)
         index = json.dumps({"format": FORMAT, "version": VERSION, "samples": total, "fields": fields, "shards": shards})
