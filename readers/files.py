@@ -21,10 +21,12 @@ from datapipe.samples import Metadata
 from datapipe.selection import Crop
 from datapipe.storage.discovery import find_files, locate, natural
 from datapipe.storage.location import Location
+from datapipe.storage.urls import Url, without_credentials
 
 _FIELDS = {"image": "image", "audio": "audio", "video": "video", "npy": "data", "npz": "data", "text": "text"}
 _NOT_RELATIVE = re.compile(r"/|[A-Za-z][\w+.:-]*:/")
 _REMOTE_READS = 16
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
 class FileReader(EncodedReader):
@@ -82,12 +84,15 @@ class FileReader(EncodedReader):
         self._root: Location | None = None
         self._files: Any = None
         """The encoded paths from `_root` or, without one, each file's Location."""
-        single = None if isinstance(path, list | tuple) else locate(path, storage_options)
+        # A local table's options are for the URLs in it.
+        local_table = "://" not in str(path) and str(path).lower().endswith(TABLES)
+        single = None if isinstance(path, list | tuple) else locate(path, None if local_table else storage_options)
         kind = None if single is None or (single.remote and re.search(r"[*{]", str(single))) else single.kind()
         if single is not None and kind == "file" and single.name.lower().endswith(TABLES) and file_pattern is None:
             if label_column is not None and not auto:
                 raise DataError("labels and label_column both say where the labels are. Pass only one.")
-            root = (os.path.dirname(os.fspath(path).partition("?")[0]) or ".") if root is None else root
+            if root is None:
+                root = Url.parse(path).parent.with_credentials() if single.remote else os.path.dirname(str(single))
             names = self._from_table(single, root, path_column, label_column, auto, storage_options)
         elif root is not None or path_column is not None or label_column is not None:
             raise DataError(f"root, path_column and label_column need path to be a table ({listing(TABLES)}).")
@@ -124,9 +129,20 @@ class FileReader(EncodedReader):
         table = read_table(bytes(_whole(location) or b""), str(location), path_column, label_column, auto)
         self._tables.append(location)
 
-        def located(name: Any) -> Location:
-            return locate(name, storage if "://" in str(name) else None)
+        own = {Url.parse(str(name)).audience for name in (location, root)}
 
+        def located(name: Any) -> Location:
+            if "://" not in str(name) or not storage:
+                return locate(name)
+            if not location.remote or Url.parse(str(name)).audience in own:
+                return locate(name, storage)
+            from datapipe.storage.transfers import OWN_OPTIONS
+
+            # A table from one server must not lead that server's credentials to another.
+            return locate(name, {option: storage[option] for option in OWN_OPTIONS if option in storage})
+
+        if storage and not any("://" in str(name) for name in (location, root, *table.paths)):
+            raise DataError(f"{location}: storage_options apply to URLs, and this table names none. Remove them.")
         folder = located(root)
         if any(map(_NOT_RELATIVE.match, table.paths)):
             self._files = [located(name) if _NOT_RELATIVE.match(name) else folder.child(name) for name in table.paths]
@@ -178,6 +194,12 @@ class FileReader(EncodedReader):
                 )
                 if empty := sorted(set(classes) - set(tops)):
                     warnings.warn(f"{folder}: these count as classes but have no samples: {empty[:8]}.", stacklevel=3)
+            if self.classes is None and len(splits := set(tops)) > 1 and {top.lower() for top in splits} <= _SPLITS:
+                warnings.warn(
+                    f"{folder}: {listing(sorted(splits))} are taken for classes. If they are splits, pass one of them "
+                    "as the path, and otherwise list them in classes.",
+                    stacklevel=3,
+                )
             self._named = "label"
             self._columns["label"], self.classes = class_numbers(tops, classes, folder)
         return names
@@ -252,6 +274,7 @@ def _class_names(classes: Any) -> list[str] | None:
 def _field(names: list[str], place: object) -> str:
     """The name of the field that all these files make."""
     examples = {_FIELDS.get(kind_of(name)): name for name in reversed(names)}
+    examples = {field: without_credentials(name) for field, name in examples.items()}
     if None in examples:
         known = listing((end for end, kind in KINDS.items() if kind in _FIELDS), 40)
         raise DataError(f"{place}: {examples[None]!r} is of no known type. Leave it out. Extensions: {known}.")

@@ -12,6 +12,7 @@ import numpy as np
 from datapipe.errors import DataError, choices, listing
 from datapipe.options import plain
 from datapipe.readers.decoding import KINDS, kind_of
+from datapipe.storage.urls import without_credentials
 
 TABLES = (".csv", ".tsv", ".txt", ".lst", ".list")
 _LABEL_NAMES = ("label", "labels", "class", "target", "category", "y")
@@ -21,6 +22,7 @@ _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 # Such as 1,5 or 12% or (3): taking them for class names would be a silent misread.
 _ALMOST_A_NUMBER = re.compile(r"[\W_]*\d[\W\d]*")
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _MISSING = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null"}
 
 
@@ -56,12 +58,16 @@ def read_table(data: bytes, place: str, path_column: Any, label_column: Any, wit
         if len(cells) > width or not _is_file(cells[where] if where < len(cells) else ""):
             raise DataError(
                 f"{place}, line {line}: expected {width} columns with a file of a known type in column {where + 1}, "
-                f"and found {cells!r}. Correct or remove the line, and put quotes around values with separators."
+                f"and found {_shown(cells)}. Correct or remove the line, and put quotes around values with separators."
             )
         cells += [""] * (width - len(cells))
     chosen = _label_columns(plain(label_column), header, body, where, place) if with_labels else {}
     columns = {name: [cells[at] for _, cells in body] for name, at in chosen.items()}
     return Table([cells[where].replace("\\", "/") for _, cells in body], [line for line, _ in body], columns)
+
+
+def _shown(cells: list[str]) -> str:
+    return repr([without_credentials(cell) for cell in cells])
 
 
 def _is_file(cell: str) -> bool:
@@ -71,7 +77,7 @@ def _is_file(cell: str) -> bool:
 def _no_files(place: str) -> DataError:
     return DataError(
         f"{place}: no line names a file of a known type, such as cat/1.jpg. A list needs UTF-8 and whole file names, "
-        "with their extensions. To read this file as one sample, pass it in a list."
+        "with their extensions and no URL query. To read this file as one sample, pass it in a list."
     )
 
 
@@ -108,7 +114,7 @@ def _check_preamble(rows: list[tuple[int, list[str]]], where: int, width: int, p
         numbered = len(cells) == width and any(_FLOAT.fullmatch(cell) for cell in cells)
         if (named and not cells[where].lower().endswith(("name", "path", ".id"))) or numbered or line in headers[1:]:
             raise DataError(
-                f"{place}, line {line}: {cells!r} is neither a header nor a row with a file of a known type. "
+                f"{place}, line {line}: {_shown(cells)} is neither a header nor a row with a file of a known type. "
                 "Correct or remove it."
             )
 
@@ -155,6 +161,9 @@ def as_labels(
         if all(map(_INTEGER.fullmatch, distinct)):
             return np.array([int(text) for text in texts], np.int64), None
         if all(map(_FLOAT.fullmatch, distinct)):
+            for text in distinct:
+                if abs(float(text)) > _LARGEST_FLOAT:
+                    raise fault(text, "is too large for float32. Scale the column, or pass an array as labels.")
             return np.array([float(text) for text in texts], np.float32), None
         way_out = "or, if these are names of classes, list them all in classes."
         numeric = any(map(_FLOAT.fullmatch, distinct))

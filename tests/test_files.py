@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pytest
 from PIL import Image
+from servers import WebServer
 
 import datapipe as dp
 from datapipe.readers import FileReader, open_reader
@@ -143,3 +144,39 @@ def test_a_link_that_loops_is_an_error(tmp_path):
     (write_images(tmp_path, "a/1.png") / "a" / "loop").symlink_to(tmp_path)
     with pytest.raises(dp.DataError, match="links back"):
         FileReader(tmp_path)
+
+
+def test_a_local_table_passes_storage_options_to_its_urls(table, tmp_path):
+    options = {"storage_options": {"headers": {"Authorization": "token"}}}
+    with WebServer(tmp_path) as server:
+        assert pairs(table("img/b.PNG,7", root=server.url, **options)) == [(1, 7)]
+        assert pairs(table(f"{server.url}/img/b.PNG,7", **options)) == [(1, 7)]
+    assert {request.headers["Authorization"] for request in server.requests} == {"token"}
+    with pytest.raises(dp.DataError, match="names none"):
+        table("img/b.PNG,7", **options)
+
+
+def test_a_remote_tables_credentials_reach_its_own_server_only(table, tmp_path):
+    with WebServer(tmp_path, query="sig=1") as home, WebServer(tmp_path) as other:
+        table(f"img/b.PNG,7\n{other.url}/img/b.PNG,8", labels=None, root=tmp_path)
+        reader = FileReader(f"{home.url}/labels.csv?sig=1", storage_options={"headers": {"Authorization": "token"}})
+        assert pairs(reader) == [(1, 7), (1, 8)]
+    assert {request.headers.get("Authorization") for request in home.requests} == {"token"}
+    assert {(request.headers.get("Authorization"), request.query) for request in other.requests} == {(None, "")}
+
+
+@pytest.mark.parametrize("row", ["http://me:hunter2@127.0.0.1/a.png,0,1", "http://127.0.0.1/a.png?sig=hunter2,0"])
+def test_an_error_shows_a_row_without_its_credentials(table, row):
+    with pytest.raises(dp.DataError, match="line 2") as caught:
+        table(f"img/b.PNG,7\n{row}")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_label_beyond_float32_is_an_error(table):
+    with pytest.raises(dp.DataError, match=r"line 2: the label '2e41' is too large"):
+        table("img/b.PNG,1.5\nimg/b.PNG,2e41")
+
+
+def test_splits_that_are_taken_for_classes_get_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="train, val are taken for classes"):
+        FileReader(write_images(tmp_path, "train/cat/1.png", "val/cat/1.png"))

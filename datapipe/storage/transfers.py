@@ -18,6 +18,8 @@ from datapipe.storage.urls import Url
 Wanted = tuple[Url, int | None, int | None]
 """A file and a range, with the meaning of a slice."""
 
+OWN_OPTIONS = ("max_requests", "retries", "cache_dir", "cache_size")
+"""The `storage_options` that are not for fsspec, and so hold no credentials."""
 REQUEST_BYTES = 8 << 20
 _GAP_BYTES = 2048
 """Reading across a gap this small costs less than the headers of another request."""

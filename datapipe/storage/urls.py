@@ -43,6 +43,17 @@ class Url(NamedTuple):
         name = self.path.rpartition("/")[2]
         return unquote(name) if self.web else name
 
+    @property
+    def audience(self) -> tuple[str, str]:
+        """Whom one set of credentials is for: a server, or all buckets of an object store."""
+        return self.scheme, "" if self.scheme in ("s3", "s3a", "gs", "gcs") else self.path.partition("/")[0].lower()
+
+    @property
+    def parent(self) -> "Url":
+        """The folder of this file. An object store's query names one version of one file, and is left behind."""
+        tail = self.tail if self.web or self.tail.startswith("::") else ""
+        return self._replace(path=self.path.rpartition("/")[0], tail=tail)
+
     def __str__(self) -> str:
         chain = f"::{Url.parse(self.tail[2:])}" if self.tail.startswith("::") else ""
         return f"{self.scheme}://{self.path}{chain}"
