@@ -28,13 +28,17 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
+    **dict.fromkeys(
+        (b"\x28\xb5\x2f\xfd", b"P*M\x18"),  # pzstd starts with a skippable frame.
+        lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
+    ),
 }
 _DAMAGE = (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstandard.ZstdError)
 _EXTENDED_HEADERS = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
 _RESERVED = re.compile(r"__[^/]*__($|/)")
 _REMOTE_READ = 8 << 20
 _MAX_PADDING = 4 << 20
+_KEYS_REMEMBERED = 1 << 17
 
 
 def decompressor(head: bytes) -> Callable[[Any], Any] | None:
@@ -78,7 +82,10 @@ def opened(blob: Blob, *, decompress: bool) -> Iterator[Any]:
                 raise DataError(f"{blob.location} is compressed, unlike the first shard. Give it a name that says so.")
             with opener(file) if opener else file as content:
                 yield content
-    except _DAMAGE as error:
+    except (*_DAMAGE, OSError) as error:
+        # bz2 has no error of its own.
+        if not isinstance(error, _DAMAGE) and error.args != ("Invalid data stream",):
+            raise
         raise DataError(
             f"{blob.location}: this is not a whole tar file ({describe(error)}). "
             "It is truncated or damaged: copy or write it again."
@@ -139,6 +146,16 @@ def samples(
     """Each run of files with one key: the key, and what `take` gives for each extension. Warnings go to `notes`."""
     key = ""
     sample: dict[str, T] = {}
+    seen: dict[str, str] = {}
+
+    def finished() -> tuple[str, dict[str, T]]:
+        if key in seen and seen[key] not in sample:
+            note = f"the members of {key!r} are not adjacent, so they make several samples."
+            notes.setdefault("order", f"{note} Pack with `tar --sort=name`.")
+        if len(seen) < _KEYS_REMEMBERED:
+            seen.setdefault(key, next(iter(sample)))
+        return key, sample
+
     for header in members:
         if (parts := split_name(header.name)) is None:
             continue
@@ -149,14 +166,14 @@ def samples(
         if header.issparse():
             raise DataError(f"{place}: member {header.name!r} is stored sparse. Pack the tar without --sparse.")
         if parts[0] != key and sample:
-            yield key, sample
+            yield finished()
             sample = {}
         key, extension = parts
         if extension in sample:
             raise DataError(f"{place}: sample {key!r} has two {extension!r} members. Give each sample its own key.")
         sample[extension] = take(header, extension)
     if sample:
-        yield key, sample
+        yield finished()
 
 
 class Fields:

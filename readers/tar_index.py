@@ -62,7 +62,8 @@ def index_folder(given: str | os.PathLike[str] | None) -> Path:
 
 
 def identity(blob: Blob) -> str:
-    return repr((_VERSION, blob.size, blob.stamp))
+    """A local file is looked at anew, as it may have changed since the blob was made."""
+    return repr((_VERSION, blob.size, blob.location.stamp() or blob.stamp))
 
 
 def index_of(location: Location, folder: Path) -> TarIndex:
@@ -104,14 +105,10 @@ def _scan(blob: Blob) -> TarIndex:
 
     notes: dict[str, str] = {}
     numbers: dict[str, int] = {}
-    seen: dict[str, str] = {}
     rows: list[tuple[int, ...]] = []
     bounds, keys = [(0, 0)], bytearray()
     with opened(blob, decompress=False) as file:
         for key, entries in samples(noted(headers(file)), take, blob.location, notes):
-            if seen.setdefault(key, next(iter(entries))) not in entries:
-                note = f"the members of {key!r} are not adjacent, so they make several samples."
-                notes.setdefault("order", f"{note} Pack with `tar --sort=name`.")
             rows += [(*entry, numbers.setdefault(extension, len(numbers))) for extension, entry in entries.items()]
             keys += key.encode(errors="surrogateescape")
             bounds.append((len(rows), len(keys)))

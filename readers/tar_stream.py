@@ -77,11 +77,18 @@ class TarStreamReader(StreamReader):
             return data
 
         notes: dict[str, str] = {}
+        warned: set[str] = set()
+
+        def warn() -> None:
+            for topic in notes.keys() - warned:
+                warned.add(topic)
+                warnings.warn(f"{location}: {notes[topic]}", stacklevel=2)
+
         with opened(location.blob(), decompress=True) as file:
             for key, members in samples(headers(file), take, location, notes):
+                warn()  # At once, as the error that it explains may come before the shard's end.
                 yield _Item(location, key, members)
-        for note in notes.values():
-            warnings.warn(f"{location}: {note}", stacklevel=2)
+        warn()
 
     def _keep(self, item: _Item) -> _Item:
         return item

@@ -313,3 +313,24 @@ def test_a_remote_tar_is_indexed_in_a_few_requests_and_again_when_it_is_replaced
                 assert reader[5][1]["__key__"] == f"{prefix}5"
         finally:
             server.shutdown()
+
+
+def test_scattered_members_of_a_compressed_tar_warn_before_its_end(tmp_path):
+    members = [(name, b"1") for name in ["a.cls", "b.cls", "a.txt", *(f"{n}.cls" for n in range(50))]]
+    (path := tmp_path / "a.tgz").write_bytes(gzip.compress(write_tar(tmp_path / "a.tar", members).read_bytes()))
+    with pytest.warns(UserWarning, match="'a' are not adjacent"):
+        TarReader(path)
+
+
+def test_a_damaged_bz2_is_named(tmp_path):
+    data = bytearray(bz2.compress(write_tar(tmp_path / "a.tar", [("a.cls", b"1")]).read_bytes()))
+    data[4] ^= 255
+    (path := tmp_path / "a.tar.bz2").write_bytes(data)
+    with pytest.raises(dp.DataError, match=r"a\.tar\.bz2: this is not a whole tar"):
+        TarReader(path)
+
+
+def test_zstd_may_start_with_a_skippable_frame(tmp_path):
+    frame = zstandard.compress(write_tar(tmp_path / "a.tar", [("a.cls", b"7")]).read_bytes())
+    (path := tmp_path / "a.tar.zst").write_bytes(b"P*M\x18\4\0\0\0" + len(frame).to_bytes(4, "little") + frame)
+    assert [data["cls"] for data, _ in TarReader(path)] == [7]
