@@ -9,6 +9,7 @@ from tensordict import TensorDict
 
 from datapipe.errors import DataError
 from datapipe.formats import open_reader
+from datapipe.memory import copied
 from datapipe.options import plain
 from datapipe.reader import Reader
 from datapipe.rng import SampleKey
@@ -73,7 +74,7 @@ class MapDatasetReader(_Foreign, Reader):
         return self._split(self.dataset[index])[0]
 
     def _assemble(self, key: SampleKey) -> Sample:
-        data, metadata = self._split(self.dataset[key.sample])
+        data, metadata = self._split(copied(self.dataset[key.sample]))
         return data, metadata | {"index": key.sample}
 
     def _origin(self, index: int) -> str:
@@ -92,7 +93,7 @@ class IterableDatasetReader(_Foreign, StreamReader):
         while True:
             info, worker._worker_info = worker._worker_info, None
             try:
-                items = items or iter(self.dataset)
+                items = iter(self.dataset) if items is None else items
                 item = next(items)
             except StopIteration:
                 return

@@ -25,7 +25,7 @@ def columns(samples: Sequence[TensorDict]) -> dict[str, list[Any]]:
         if len(dtypes := {value.dtype for value in values if isinstance(value, torch.Tensor)}) > 1:
             raise DataError(
                 f"field {name!r} has several dtypes in one batch ({listing(sorted(map(str, dtypes)))}). "
-                "Add a Cast transform to choose one."
+                "Add a Cast transform to choose one or, for default_values, give an array of the stored dtype."
             )
     return table
 

@@ -13,6 +13,7 @@ from datapipe.options import flag
 from datapipe.reader import Reader
 from datapipe.rng import BatchKeys, SampleKey, globals_restored, seed_globals
 from datapipe.samples import Sample, can_pin
+from datapipe.stream import Share
 from datapipe.transforms.base import OnSample, Stage, as_list
 
 
@@ -47,8 +48,12 @@ class Dataset:
     @staticmethod
     def _of(source: Any) -> "Dataset":
         """`source` if it is a Dataset, or else a Dataset over it."""
-        # A subclass's own `__getitem__` must not be bypassed, so it is loaded like any torch dataset.
-        native = isinstance(source, Dataset) and type(source).__getitem__ is Dataset.__getitem__
+        # A subclass's own `__getitem__` or `__len__` must not be bypassed, so it is loaded like any torch dataset.
+        kind = type(source)
+        native = isinstance(source, Dataset) and (kind.__getitem__, kind.__len__) == (
+            Dataset.__getitem__,
+            Dataset.__len__,
+        )
         return source if native else Dataset(source)
 
     def _on_host(self) -> "Dataset":
@@ -100,16 +105,11 @@ class Dataset:
     def __iter__(self) -> Iterator[Sample]:
         reader = self.reader
         if not isinstance(reader, Reader):
-            for item, key in reader._items(0, 0, 0, 1, shuffle=False):
+            for item, key in reader._items(Share(), shuffle=False):
                 data, metadata = reader._sample(item, key)
                 yield self._finish(data, key), metadata
             return
-        for index in range(len(self)):
-            try:
-                sample = self[index]
-            except Exception as error:
-                raise reader._failure(index, error) from error
-            yield sample
+        yield from reader._each(self.__getitem__, len(self))
 
     def _finish(self, data: Any, key: SampleKey) -> Any:
         host = self._host_stage

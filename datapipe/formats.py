@@ -11,7 +11,7 @@ from datapipe.samples import BaseReader
 from datapipe.storage.discovery import find_files, has_marker
 from datapipe.storage.location import Location
 
-_UNSET_BY_NONE = ("fields", "file_pattern")
+_DEFAULTS = {"fields": None, "file_pattern": None, "sample_axis": "auto", "time_window": None}
 _LOOSE_FILES = "files"
 """The reader of images, audio and the like, which gets what no other claims."""
 
@@ -26,11 +26,15 @@ def open_reader(path: Any, *, format: str | None = None, **options: Any) -> Any:
     """
     path = plain(path)
     # A config lists these so that they can be overridden, and not every reader has them.
-    options = {name: value for name, value in options.items() if value is not None or name not in _UNSET_BY_NONE}
+    options = {name: value for name, value in options.items() if not _is_default(name, value)}
     if format is not None:
         return resolve("readers", format)(path, **options)
     first = next(iter(path.values()), None) if isinstance(path, dict) else path
     return reader_class(first, options.get("file_pattern"), options.get("storage_options"))(path, **options)
+
+
+def _is_default(name: str, value: Any) -> bool:
+    return name in _DEFAULTS and isinstance(value, str | None) and value == _DEFAULTS[name]
 
 
 def reader_class(
@@ -53,6 +57,13 @@ def reader_class(
     for location in locations[:8]:
         if kind := _by_content(location, classes):
             return kind
+    for folder in [location for location in locations[:8] if location.kind() == "folder"]:
+        if inner := next((child for child, _ in folder.children() if _by_extension(child, classes)), None):
+            raise DataError(
+                f"{inner} lies in a subfolder. If each such file is a sample, pass a file_pattern such as "
+                f"'*/{inner.name}'. If a folder's files make one sample, pass a dict of patterns as path. If the "
+                'folders are classes, pass format="files".'
+            )
     if loose is not None and (
         any(_by_extension(location, [loose]) for location in locations)
         or any(location.kind() == "folder" for location in locations[:8])

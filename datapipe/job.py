@@ -125,16 +125,15 @@ class Job:
         # An open part is put back only after a sound read, since a generator that has raised would seem to have ended.
         playhead = self._playheads.pop(task.part.part, None)
         if playhead is None or playhead.part != task.part or playhead.next_batch > task.batch:
-            playhead = Playhead(reader, task.part)
+            playhead = Playhead(reader, task.part, seed and self._user_reader)
         while playhead.next_batch <= task.batch:
-            if seed:
-                place = SampleKey(task.part.batching.seed, task.part.number or 0, playhead.next_batch, task.part.part)
-                seed_globals(place.bits("globals stream"))
             with nullcontext() if reader.thread_safe else reader._lock:
                 items = playhead.take()
         self._playheads[task.part.part] = playhead
         if not items:
             return Loaded(None, ended=True), []
+        if seed:
+            seed_globals(items[0][1].bits("globals reader"))
         # A batch may reach into the next pass, which its keys must not be mistaken for.
         keys = [key._replace(epoch=0, occurrence=key.epoch) for _, key in items]
         with nullcontext() if reader.thread_safe else reader._lock:

@@ -41,6 +41,17 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
 
 
+def copied(value: Any) -> Any:
+    """`value` with its tensors, arrays, lists and dicts copied, at any depth."""
+    if hasattr(value, "clone"):
+        return value.clone()
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(copied, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
     """The bytes of a contiguous CPU tensor of any dtype, sharing its memory."""
     if not tensor.numel():

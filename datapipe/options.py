@@ -66,3 +66,9 @@ def axis_or_name(name: str, value: Any) -> int | str:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise DataError(f"{name} must be an axis number or a dimension name, not {value!r}.")
     return int(value)
+
+
+def overrides(cls: type, member: str, other: str) -> bool:
+    """Whether `member` is defined by a more derived class of `cls` than `other` is."""
+    definer = next(base for base in cls.__mro__ if member in vars(base) or other in vars(base))
+    return other not in vars(definer)

@@ -167,16 +167,19 @@ class SamplerOrder(Order):
         if not isinstance(sampler, Sized):
             raise DataError("sampler must have a length. Make a list of it, or use steps_per_epoch for endless data.")
         self.sampler: Any = sampler
+        self._length = len(sampler)
         self._last: tuple[int, np.ndarray] | None = None
 
     def length(self, extent: Extent) -> int:
-        return len(self.sampler)
+        return self._length
 
     def indices(self, extent: Extent, seed: int, number: int) -> np.ndarray:
         if self._last is None or self._last[0] != number:
             drawn = np.asarray(self._draw(SampleKey(seed, number, 0), number))
-            if drawn.shape != (len(self.sampler),) or drawn.dtype.kind not in "iu":
-                raise DataError(f"sampler must yield {len(self.sampler)} integers, one at a time, as its length says.")
+            if drawn.shape != (self._length,) or drawn.dtype.kind not in "iu":
+                raise DataError(
+                    f"sampler must yield {self._length} integers, one at a time, in every epoch, as its length said."
+                )
             if len(outside := drawn[(drawn < 0) | (drawn >= extent.size)]):
                 raise DataError(f"sampler yielded index {outside[0]}, but the dataset has {extent.size} samples.")
             self._last = number, drawn.astype(np.int64)
@@ -207,7 +210,7 @@ class SamplerOrder(Order):
         return lambda positions: (indices[positions], occurrences[positions])
 
     def state(self, extent: Extent) -> dict[str, Any]:
-        return {"kind": "sampler", "length": len(self.sampler)}
+        return {"kind": "sampler", "length": self._length}
 
 
 def as_order(shuffle: Any) -> Order:

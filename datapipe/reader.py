@@ -13,8 +13,8 @@ from tensordict import TensorDict
 
 from datapipe.errors import DataError, SampleError, describe
 from datapipe.keys import flatten, nest
-from datapipe.memory import Memory, as_tensor
-from datapipe.options import integer
+from datapipe.memory import Memory, as_tensor, copied
+from datapipe.options import integer, overrides
 from datapipe.rng import BatchKeys, SampleKey, Scope, current_scope
 from datapipe.samples import BaseReader, Metadata, Sample, can_pin
 
@@ -86,12 +86,10 @@ class Reader(BaseReader, ABC):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        own = vars(cls)
-        if "_load_sample" in own or "__getitem__" in own:
-            # A parent's shortcuts would bypass what the subclass adds.
-            for name in ("_load_batch", "_fresh_samples"):
-                if name not in own:
-                    setattr(cls, name, vars(Reader)[name])
+        # A parent's shortcuts would bypass what a subclass or a mixin adds.
+        for shortcut in ("_load_batch", "_fresh_samples"):
+            if overrides(cls, "_load_sample", shortcut) or overrides(cls, "__getitem__", shortcut):
+                setattr(cls, shortcut, vars(Reader)[shortcut])
         for name, kept in [("set_generator", "_keeps_generator"), ("set_epoch", "_keeps_epoch")]:
             if getattr(cls, name) is not vars(Reader)[name]:
                 setattr(cls, name, _recording(getattr(cls, name), vars(Reader)[name]))
@@ -168,9 +166,12 @@ class Reader(BaseReader, ABC):
         return (data.pin_memory() if scope is None and self.pin_memory and can_pin(self) else data), metadata
 
     def __iter__(self) -> Iterator[Sample]:
-        for index in range(len(self)):
+        return self._each(self.__getitem__, len(self))
+
+    def _each(self, get: Callable[[int], Sample], count: int) -> Iterator[Sample]:
+        for index in range(count):
             try:
-                sample = self[index]
+                sample = get(index)
             except Exception as error:
                 raise self._failure(index, error) from error
             yield sample
@@ -236,7 +237,8 @@ class Reader(BaseReader, ABC):
         return data, text | self._metadata(key.sample)
 
     def _metadata(self, index: int) -> Metadata:
-        metadata = dict(self._get_sample_metadata(index))
+        given = self._get_sample_metadata(index)
+        metadata = dict(given) if self._fresh_samples else copied(dict(given))
         if self.include_index_in_metadata:
             metadata["index"] = index
         return metadata

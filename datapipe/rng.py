@@ -98,6 +98,27 @@ class Scope:
         _SCOPE.reset(self._token)
 
 
+class Draws:
+    """Gives readers and transforms their `rng`."""
+
+    _idle_rng: np.random.Generator | None = None
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """The generator of the sample at hand, or of a batch's first. A subclass may assign its own."""
+        if "rng" in self.__dict__:
+            return self.__dict__["rng"]
+        if scope := current_scope():
+            return scope.generator()
+        if self._idle_rng is None:
+            self._idle_rng = SampleKey(0, 0, 0).generator("idle")
+        return self._idle_rng
+
+    @rng.setter
+    def rng(self, generator: Any) -> None:
+        self.__dict__["rng"] = generator
+
+
 def seed_globals(bits: int) -> None:
     """Seed the global generators of Python, NumPy and torch (on the CPU)."""
     random.seed(bits)

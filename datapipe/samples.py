@@ -13,7 +13,7 @@ from datapipe.keys import flatten, nest
 from datapipe.locks import ProcessLock
 from datapipe.memory import as_tensor
 from datapipe.options import flag, plain
-from datapipe.rng import SampleKey, current_scope, is_user_code
+from datapipe.rng import Draws, SampleKey, is_user_code
 from datapipe.storage.location import Location
 from datapipe.subsampling import Subsampling, as_groups, subsample
 
@@ -33,7 +33,7 @@ def can_pin(asker: Any) -> bool:
     return False
 
 
-class BaseReader:
+class BaseReader(Draws):
     """The members that `Reader` and `StreamReader` have in common."""
 
     thread_safe: bool = False
@@ -48,7 +48,7 @@ class BaseReader:
     # Defaults, so that a subclass works even if it never calls `__init__`.
     pin_memory = False
     include_index_in_metadata = True
-    _coordinated_subsampling_config: Any = None
+    _subsampling_as_given: Any = None
     _subsampling: tuple[Subsampling, ...] = ()
     _lock: ProcessLock
 
@@ -62,8 +62,15 @@ class BaseReader:
     ) -> None:
         self.pin_memory = flag("pin_memory", pin_memory)
         self.include_index_in_metadata = flag("include_index_in_metadata", include_index_in_metadata)
-        self._coordinated_subsampling_config = plain(coordinated_subsampling)
-        self._subsampling = as_groups(coordinated_subsampling)
+        self._coordinated_subsampling_config = coordinated_subsampling
+
+    @property
+    def _coordinated_subsampling_config(self) -> Any:
+        return self._subsampling_as_given
+
+    @_coordinated_subsampling_config.setter
+    def _coordinated_subsampling_config(self, config: Any) -> None:
+        self._subsampling_as_given, self._subsampling = plain(config), as_groups(config)
 
     @property
     def _supports_coordinated_subsampling(self) -> bool:
@@ -78,19 +85,6 @@ class BaseReader:
     @property
     def _runs_user_code(self) -> bool:
         return is_user_code(self)
-
-    @property
-    def rng(self) -> np.random.Generator:
-        """The generator of the sample being loaded. A subclass may assign its own."""
-        if "rng" in self.__dict__:
-            return self.__dict__["rng"]
-        if scope := current_scope():
-            return scope.generator()
-        return self.__dict__.setdefault("_idle_rng", SampleKey(0, 0, 0).generator("idle"))
-
-    @rng.setter
-    def rng(self, generator: Any) -> None:
-        self.__dict__["rng"] = generator
 
     def _as_sample(self, values: Any, key: SampleKey, *, copy: bool = True) -> Sample:
         """Subsample loaded values and wrap them. Text becomes metadata."""

@@ -6,12 +6,23 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from datapipe.errors import DataError, SampleError, describe
+from datapipe.memory import copied
 from datapipe.options import integer
 from datapipe.plan import Batching, Cursor, Plan
-from datapipe.rng import SampleKey, Scope
+from datapipe.rng import SampleKey, Scope, seed_globals
 from datapipe.samples import BaseReader, Sample
 
 _UNKNOWN_END = 2**53 - 1
+
+
+class Share(NamedTuple):
+    """Part `part` of `parts` of pass `number`. If it is read `alone`, each item seeds the global generators."""
+
+    seed: int = 0
+    number: int = 0
+    part: int = 0
+    parts: int = 1
+    alone: bool = False
 
 
 class StreamReader(BaseReader, ABC):
@@ -63,11 +74,11 @@ class StreamReader(BaseReader, ABC):
 
     def _keep(self, item: Any) -> Any:
         """What to hold until the item is decoded: a copy, since a simulation may yield one array again and again."""
-        return _copied(item)
+        return copied(item)
 
-    def _items(self, seed: int, number: int, part: int, parts: int, shuffle: bool) -> Iterator[tuple[Any, SampleKey]]:
-        """One part of pass `number`, undecoded."""
-        items = self._keyed(seed, number, part, parts, SampleKey(seed, number, 0).bits("stream") if shuffle else None)
+    def _items(self, share: Share, shuffle: bool) -> Iterator[tuple[Any, SampleKey]]:
+        """One part of one pass, undecoded."""
+        items = self._keyed(share, SampleKey(share.seed, share.number, 0).bits("stream") if shuffle else None)
         if not shuffle:
             yield from items
             return
@@ -80,14 +91,23 @@ class StreamReader(BaseReader, ABC):
                 yield buffer.pop()
         yield from sorted(buffer, key=lambda item: item[1].bits("drain"))
 
-    def _keyed(self, seed: int, number: int, part: int, parts: int, order: int | None) -> Iterator[Any]:
+    def _keyed(self, share: Share, order: int | None) -> Iterator[Any]:
+        seed, number, part, parts, alone = share
+        # Parts that each replay the whole stream must draw alike, or they would take shares of different shuffles.
+        replayed = type(self)._iter_part is StreamReader._iter_part
         items = None
-        for index in itertools.count(part, parts):
+        for index in itertools.count() if replayed else itertools.count(part, parts):
             key = SampleKey(seed, number, index)
+            if alone:
+                seed_globals(key.bits("globals source"))
             with Scope([key], "source", self):
                 try:
-                    items = items or iter(self._iter_part(part, parts, order))
-                    item = self._keep(next(items))
+                    if items is None:
+                        items = iter(self._iter_samples() if replayed else self._iter_part(part, parts, order))
+                    item = next(items)
+                    if index % parts != part:
+                        continue
+                    item = self._keep(item)
                 except StopIteration:
                     return
                 except Exception as error:
@@ -95,20 +115,10 @@ class StreamReader(BaseReader, ABC):
             yield item, key
 
     def __iter__(self) -> Iterator[Sample]:
-        return itertools.starmap(self._sample, self._items(0, 0, 0, 1, shuffle=False))
+        return itertools.starmap(self._sample, self._items(Share(), shuffle=False))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(pin_memory={self.pin_memory})"
-
-
-def _copied(value: Any) -> Any:
-    if hasattr(value, "clone"):
-        return value.clone()
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(_copied(item) for item in value)
-    return value.copy() if hasattr(value, "__array_interface__") else value
 
 
 class StreamPart(NamedTuple):
@@ -174,8 +184,8 @@ class StreamPlan(Plan):
 class Playhead:
     """An open part of a stream. It only saves work: it seeks, by replay if need be, to whatever a task asks for."""
 
-    def __init__(self, reader: StreamReader, part: StreamPart) -> None:
-        self.part, self._reader = part, reader
+    def __init__(self, reader: StreamReader, part: StreamPart, alone: bool) -> None:
+        self.part, self._reader, self._alone = part, reader, alone
         self._items = self._open()
         self.next_batch = 0
 
@@ -183,7 +193,7 @@ class Playhead:
         batching, number, part, parts, shuffle = self.part
         for current in itertools.count() if number is None else [number]:
             empty = True
-            for item in self._reader._items(batching.seed, current, part, parts, shuffle):
+            for item in self._reader._items(Share(batching.seed, current, part, parts, self._alone), shuffle):
                 empty = False
                 yield item
             if empty and (number is None or parts == 1):

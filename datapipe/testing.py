@@ -20,7 +20,7 @@ from datapipe.loader import DataLoader
 from datapipe.memory import Memory, raw_bytes
 from datapipe.reader import Reader
 from datapipe.rng import BatchKeys, SampleKey, globals_restored, seed_globals
-from datapipe.stream import StreamReader
+from datapipe.stream import Share, StreamReader
 
 __all__ = ["check_backend", "check_reader"]
 
@@ -222,11 +222,16 @@ class _StreamChecks(_Checks):
         return super().all() | {"Parts": self.parts}
 
     def parts(self) -> None:
-        def size(part: int, parts: int) -> int:
-            return sum(1 for _ in itertools.islice(self.reader._items(0, 0, part, parts, False), 1000))
+        def samples(part: int, parts: int) -> list[str]:
+            items = itertools.islice(self.reader._items(Share(part=part, parts=parts, alone=True), False), 1000)
+            # One key for all, so that only the items themselves are compared.
+            return [repr(_frozen(self.reader._sample(item, SampleKey(0, 0, 0))[0])) for item, _ in items]
 
-        if (whole := size(0, 1)) < 1000:
-            _compare(sum(size(part, 3) for part in range(3)), whole, "the parts of `_iter_part` repeat or miss samples")
+        if len(whole := samples(0, 1)) < 1000:
+            shared = sorted(sample for part in range(3) for sample in samples(part, 3))
+            _compare(
+                shared, sorted(whole), "three workers' parts repeat or miss samples. Shuffle with `order` or `rng`"
+            )
 
 
 def _first(samples: list[Any]) -> Any:

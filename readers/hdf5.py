@@ -7,7 +7,6 @@ import h5py
 import numpy as np
 
 from datapipe.arrays import ArrayReader, Source
-from datapipe.errors import DataError
 from datapipe.limits import check_tree
 from datapipe.readers.hdf5_arrays import HDF5File, as_array
 from datapipe.storage.location import Location
@@ -48,15 +47,14 @@ def _add_group(file: HDF5File, group: h5py.Group, prefix: str, parents: tuple[An
         check_tree(path, file.nodes)
         try:
             node = group[name]
-        except (KeyError, RuntimeError, OSError) as error:
+        except (KeyError, RuntimeError, OSError):
             link = group.get(name, getlink=True)
             if isinstance(link, h5py.ExternalLink):
-                raise DataError(
-                    f"{path!r} links to {link.filename}, which can't be opened. Restore that file."
-                ) from error
-            if not isinstance(link, h5py.SoftLink):
+                source.broken[path] = f"links to {link.filename}, which can't be opened. Restore that file"
+            elif isinstance(link, h5py.SoftLink):
+                source.left_out[path] = f"a link to {link.path}, which leads nowhere"
+            else:
                 raise
-            source.left_out[path] = f"a link to {link.path}, which leads nowhere"
             continue
         if isinstance(node, h5py.Dataset):
             _add_dataset(file, node, path, source)

@@ -4,7 +4,7 @@ import functools
 import io
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +12,14 @@ from numpy.lib import format as npy
 
 from datapipe.arrays import Array, ArrayReader, Source
 from datapipe.arrays.contiguous import ContiguousArray
-from datapipe.arrays.source import WholeArray
-from datapipe.arrays.views import ReversedArray
+from datapipe.arrays.source import Read, WholeArray
+from datapipe.arrays.views import ArrayView, ReversedArray
 from datapipe.errors import DataError
 from datapipe.storage.location import Blob, Location
 from datapipe.storage.zipped import ZipMembers
 
 _MAX_HEADER = 1 << 20
+_CHECKED_UP_TO = 16 << 20
 _PICKLED = "it holds pickled Python objects, which are never loaded; save it as plain numeric arrays"
 
 
@@ -88,6 +89,29 @@ def _stored(blob: Blob, offset: int, header: Header) -> Array:
     return ContiguousArray(blob, offset + header.size, header.shape, header.dtype)
 
 
+class _Checked(ArrayView):
+    """A stored member of a local npz file. Its CRC is checked once, if it is small or is read whole anyway."""
+
+    def __init__(self, parent: Array, archive: ZipMembers, member: str) -> None:
+        super().__init__(parent)
+        self._archive, self._member, self._pending = archive, member, not archive.blob.location.remote
+
+    def _check(self, whole: bool) -> None:
+        if whole or self.nbytes <= _CHECKED_UP_TO:
+            self._archive.read(self._member)
+            self._pending = False
+
+    def read_many(self, reads: Sequence[Read]) -> None:
+        if self._pending:
+            self._check(any(out.shape == self.shape for _, out in reads))
+        self.parent.read_many(reads)
+
+    def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
+        if self._pending:
+            self._check(not depth)
+        self.parent.gather(depth, slabs, out, places)
+
+
 def _add_members(archive: ZipMembers, source: Source) -> None:
     for member, entry in archive.members.items():
         name = member.removesuffix(".npy")
@@ -100,7 +124,7 @@ def _add_members(archive: ZipMembers, source: Source) -> None:
             continue
         header.check_size(entry.file_size, f"member {member!r}")
         if archive.is_stored(member):
-            source.arrays[name] = _stored(archive.blob, archive.offset(member), header)
+            source.arrays[name] = _Checked(_stored(archive.blob, archive.offset(member), header), archive, member)
         else:
             decode = functools.partial(_inflated, archive, member, header)
             description = {"chunks": header.shape, "compression": "deflate"}

@@ -93,7 +93,7 @@ def test_a_field_that_some_files_lack_needs_a_default(write, tmp_path):
         list(dp.DataLoader(tmp_path, 2))
     with pytest.raises(dp.SampleError, match=r"b\..*'speed' is not a field.*default_values"):
         list(dp.DataLoader(open_reader(tmp_path, fields=["x", "speed"]), 2))
-    reader = open_reader(tmp_path, default_values={"speed": torch.tensor(1.0)})
+    reader = open_reader(tmp_path, default_values={"speed": 1.0})
     assert next(iter(dp.DataLoader(reader, 2)))["speed"].tolist() == [30, 1]
 
 
@@ -294,12 +294,13 @@ def test_an_absent_virtual_source_is_an_error(tmp_path):
 def test_an_external_link_is_read_from_its_own_file(tmp_path):
     write_hdf5(tmp_path / "other.h5", {"pad": np.zeros(99), "u": [5, 6]})
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file["u"] = h5py.ExternalLink("other.h5", "u")
+        file["u"], file["v"] = h5py.ExternalLink("other.h5", "u"), [7, 8]
     with HDF5Reader(tmp_path / "a.h5") as reader:
         assert reader[1][0]["u"] == 6
     (tmp_path / "other.h5").unlink()
     with pytest.raises(dp.DataError, match=r"links to other\.h5"):
         HDF5Reader(tmp_path / "a.h5")
+    assert HDF5Reader(tmp_path / "a.h5", fields=["v"])[0][0]["v"] == 7
 
 
 def test_pickled_data_is_never_loaded(tmp_path):
@@ -334,3 +335,74 @@ def test_an_npz_member_that_is_not_an_array_is_listed(tmp_path):
     ) as archive:
         archive.writestr("README", "hello")
     assert set(NumpyReader(tmp_path / "a.npz")._catalog.entry(0).layout.contents.left_out) == {"README", "when"}
+
+
+def test_a_group_for_each_sample_is_never_read_along_axis_0(write):
+    path = write("cases", {f"runs/case_{n}/u": np.full((4, 4), n) for n in (10, 2, 1)} | {"grid": np.arange(4)})
+    with pytest.raises(dp.DataError, match=r'3 numbered groups.*sample_groups="runs/case_\*"'):
+        open_reader(path)
+    reader = pickle.loads(pickle.dumps(open_reader([path, path], sample_groups="runs/case_*")))
+    batch, metadata = next(iter(dp.DataLoader(reader, 4, collate_metadata=True)))
+    assert (batch["u"][:, 0, 0].tolist(), batch["grid"].shape) == ([1, 2, 10, 1], (4, 4))
+    assert metadata[2]["source_group"] == "runs/case_10"
+    assert len(open_reader(path, sample_groups="runs/*", fields=["u"], time_window={"inputs": 1, "axis": 0})) == 9
+    with pytest.raises(dp.DataError, match="no group that holds arrays matches"):
+        open_reader(path, sample_groups="case_*")
+
+
+def test_a_folder_for_each_run_is_not_taken_for_a_folder_of_classes(tmp_path):
+    for run_number in (1, 2):
+        (tmp_path / f"run{run_number}").mkdir()
+        for name in ("xyz", "p"):
+            np.save(tmp_path / f"run{run_number}/{name}.npy", [run_number])
+    with pytest.raises(dp.DataError, match=r"lies in a subfolder.*file_pattern.*dict of patterns"):
+        open_reader(tmp_path)
+    data = open_reader({name: tmp_path / f"*/{name}.npy" for name in ("xyz", "p")})[1][0]
+    assert (data["xyz"], data["p"]) == (2, 2)
+
+
+def test_files_that_would_pair_or_follow_wrongly_are_refused(tmp_path):
+    for name in ["x_1", "x_2", "x_4", "y_1", "y_3", "y_4", "t0.25", "t0.5"]:
+        np.save(tmp_path / f"{name}.npy", [0])
+    with pytest.raises(dp.DataError, match=r"x_2\.npy would be paired with .*y_3\.npy"):
+        open_reader({"x": tmp_path / "x_*", "y": tmp_path / "y_*"})
+    with pytest.raises(dp.DataError, match="decimal times"):
+        open_reader(tmp_path / "t*", time_window={"inputs": 1, "axis": 0, "across_files": True})
+
+
+def test_each_part_of_a_join_is_decoded_as_it_would_be_alone(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("data", data=[100]).attrs["scale_factor"] = 0.5
+    zarr.create_array(
+        tmp_path / "b.zarr", data=np.array([100]), dimension_names=["n"], attributes={"scale_factor": 0.5}
+    )
+    data = open_reader({"a": tmp_path / "a.h5", "b": tmp_path / "b.zarr"})[0][0]
+    assert (data["a"], data["b"]) == (100, 50)
+
+
+def test_files_with_their_dimensions_in_another_order_are_not_stacked(tmp_path):
+    for name in ("xy", "yx"):
+        zarr.create_array(tmp_path / f"{name}.zarr", data=np.eye(2), dimension_names=list(name))
+    with pytest.raises(dp.SampleError, match=r"yx\.zarr.*dimensions \('y', 'x'\)"):
+        list(dp.DataLoader(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "message"),
+    [
+        ({"u": (2, 3, 8, 8), "mask": (2, 8, 8)}, {"crop": {"size": [4, 4], "axes": [1, 2]}}, "applies to mask"),
+        ({"u": (2, 8, 8), "x": (2, 8)}, {"crop": {"size": 4}}, "applies to x"),
+        ({"u": (8, 8, 5), "nu": (5,)}, {"sample_axis": 2}, "count sample_axis from the end"),
+    ],
+)
+def test_an_axis_that_only_its_length_would_match_is_not_guessed(tmp_path, arrays, options, message):
+    with pytest.raises(dp.DataError, match=message):
+        open_reader(write_npz(tmp_path / "a.npz", {name: np.zeros(shape) for name, shape in arrays.items()}), **options)
+
+
+@pytest.mark.parametrize("sample_axis", [0, None])
+def test_a_stored_npz_member_is_held_to_its_checksum(tmp_path, sample_axis):
+    path = write_npz(tmp_path / "a.npz", {"u": np.ones(1000)})
+    path.write_bytes(path.read_bytes()[:4000] + bytes(8) + path.read_bytes()[4008:])
+    with pytest.raises(dp.SampleError, match="fails its checksum"):
+        list(dp.DataLoader(open_reader(path, sample_axis=sample_axis)))

@@ -247,3 +247,37 @@ def test_check_reader_says_what_would_break(reader, problems):
     with pytest.raises(AssertionError) as caught:
         check_reader(reader)
     assert all(f"- {problem}:" in str(caught.value) for problem in problems)
+
+
+def test_a_mixins_methods_are_not_bypassed(tmp_path):
+    class Shifting:
+        def _load_sample(self, index):
+            return {"x": super()._load_sample(index)["x"] + 100}
+
+    class Centring:
+        def __call__(self, data):
+            return data.set("centred", data["x"] - data["x"].mean())
+
+    reader = type("Both", (Shifting, HDF5Reader), {})(write_hdf5(tmp_path / "a.h5", {"x": [[0.0, 1], [2, 3]]}))
+    assert next(iter(dp.DataLoader(reader, 2)))["x"].tolist() == [[100, 101], [102, 103]]
+    dataset = dp.Dataset(tmp_path / "a.h5", transforms=type("Both", (Centring, dp.Cast), {})("float32"))
+    assert next(iter(dp.DataLoader(dataset, 2)))["centred"].tolist() == [[-0.5, 0.5]] * 2
+
+
+def test_changing_a_batch_changes_neither_a_torch_dataset_nor_later_metadata():
+    items, tags = [{"x": torch.zeros(1)}], ["a"]
+    loader = dp.DataLoader(dp.Dataset(items, transforms=[dp.Cast("float32"), lambda d: d.set("x", d["x"].add_(1))]))
+    assert [batch["x"].item() for _ in range(2) for batch in loader] == [1, 1]
+    reader_of(lambda self, i: {}, _get_sample_metadata=lambda self, i: {"tags": tags})[0][1]["tags"].append("b")
+    assert tags == ["a"]
+
+
+def test_settings_that_a_subclass_makes_its_own_way_are_not_ignored():
+    reader = Counting()
+    reader._coordinated_subsampling_config = {"n_points": 3, "target_keys": ["row"]}
+    shortened = type("Short", (dp.Dataset,), {"__len__": lambda self: 4})(reader)
+    assert [batch["row"].shape for batch in dp.DataLoader(shortened, 9)] == [(4, 3)]
+    loader = dp.DataLoader(reader, sampler=(sampler := [1, 2]))
+    sampler.append(3)
+    with pytest.raises(dp.DataError, match="sampler must yield 2 integers"):
+        list(loader)

@@ -108,3 +108,26 @@ def test_an_iterable_torch_dataset_gives_each_item_once_on_workers(shards_itself
 
     with dp.DataLoader(Pairs(), 2, num_workers=2) as loader:
         assert sorted(index for x, y in loader for index in x.tolist()) == list(range(9))
+
+
+def test_a_stream_that_shuffles_itself_still_gives_each_sample_once():
+    class Keyed(dp.StreamReader):
+        def _iter_samples(self):
+            return ({"id": index} for index in self.rng.permutation(20))
+
+    class Global(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({"id": index} for index in torch.randperm(20))
+
+    for source in (Keyed(), Global()):
+        with dp.DataLoader(source, 3, num_workers=2) as loader:
+            assert sorted(ids(loader)) == list(range(20))
+
+
+def test_check_reader_finds_parts_that_overlap():
+    class Overlapping(Simulation):
+        def _iter_part(self, part, parts, order):
+            return itertools.islice(self._iter_samples(), 0, None, parts)
+
+    with pytest.raises(AssertionError, match="parts repeat or miss"):
+        check_reader(Overlapping(6))

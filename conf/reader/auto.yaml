@@ -4,5 +4,7 @@ path: ???
 format: null
 fields: null
 file_pattern: null
+sample_axis: auto
+time_window: null
 coordinated_subsampling: null
 storage_options: null

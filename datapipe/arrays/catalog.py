@@ -1,10 +1,11 @@
 """The layouts of a reader's files: learnt on first use, and again if a file changes."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from datapipe.arrays.groups import split_groups
+from datapipe.arrays.joining import joined
 from datapipe.arrays.layout import Layout, Reading
 from datapipe.arrays.source import Source
 from datapipe.errors import DataError, describe
@@ -21,6 +22,8 @@ def blaming(place: object) -> Iterator[None]:
         yield
     except (FileNotFoundError, PermissionError, ImportError):
         raise
+    except BlockingIOError as error:
+        raise DataError(f"{place}: another process has it open for writing. Close it there first.") from error
     except DataError as error:
         if str(error).startswith(str(place)):
             raise
@@ -64,6 +67,7 @@ class Catalog:
         self.extents: list[tuple[int, int]] | None = None
         """The rows and frames of each file, once samples have been numbered by them."""
         self._entries: dict[int, Entry] = {}
+        self._dims: dict[str, tuple[str | None, ...]] = {}
         self._lock = ProcessLock()
 
     def __len__(self) -> int:
@@ -75,12 +79,16 @@ class Catalog:
     def place(self, file: int) -> str:
         return " + ".join(str(locations[file]) for locations in self.parts.values())
 
-    def source(self, file: int) -> Source:
+    def metadata(self, file: int) -> dict[str, Any]:
+        return {"source_file": str(self.locations[file]), "source_filename": self.locations[file].name}
+
+    def source(self, file: int, *, anew: bool = False) -> Source:
+        """`anew` says that what was last learnt of this file is stale."""
         sources = {}
         for label, locations in self.parts.items():
             with blaming(locations[file]):
                 sources[label] = self._open_source(label, locations[file])
-        return sources[""] if "" in sources else _joined(sources)
+        return sources[""] if "" in sources else joined(sources, self.reading.decode_cf)
 
     def entry(self, file: int, *, strict: bool = False) -> Entry:
         entry = self._entries.get(file)
@@ -88,9 +96,10 @@ class Catalog:
             return entry
         # The stamps come first, so that a change while the file is being opened is seen at the next batch.
         stamps = [(locations[file], locations[file].stamp()) for locations in self.parts.values()]
-        source, place = self.source(file), self.place(file)
+        source, place = self.source(file, anew=entry is not None), self.place(file)
         with blaming(place):
             layout = Layout(source, self.reading, strict=strict)
+            self._check_dims(layout)
         if self.extents and self.extents[file] != (layout.rows, layout.frames):
             raise DataError(
                 f"{place}: the file has changed since the reader was built, and its number of samples with it. "
@@ -103,6 +112,15 @@ class Catalog:
             self._entries[file] = entry
         return entry
 
+    def _check_dims(self, layout: Layout) -> None:
+        for name, field in layout.fields.items():
+            dims = tuple(field.array.dims[axis] for axis in field.frame_axes)
+            usual = self._dims.setdefault(name, dims) if all(dims) else dims
+            if dims != usual and set(dims) == set(usual):
+                raise DataError(
+                    f"{name!r} has the dimensions {dims}, and in other files {usual}. Transpose it and write it again."
+                )
+
     def close(self) -> None:
         with self._lock:
             entries = list(self._entries.values())
@@ -110,12 +128,36 @@ class Catalog:
             entry.layout.source.close()
 
 
-def _joined(sources: Mapping[str, Source]) -> Source:
-    joined = Source(resources=list(sources.values()), cf=any(source.cf for source in sources.values()))
-    for label, source in sources.items():
-        if list(source.arrays) == ["data"]:
-            source = dataclasses.replace(source, arrays={"": source.arrays["data"]})
-        for kind in ("arrays", "attrs", "left_out"):
-            named = {f"{label}/{name}".rstrip("/"): value for name, value in getattr(source, kind).items()}
-            getattr(joined, kind).update(named)
-    return joined
+class GroupCatalog(Catalog):
+    """Every group that matches `pattern` counts as a file."""
+
+    def __init__(self, files: Catalog, pattern: str) -> None:
+        self._files, self._pattern = files, pattern
+        self._groups: dict[int, tuple[Any, dict[str, Source]]] = {}
+        self._members = [(file, group) for file in range(len(files)) for group in self._groups_of(file)]
+        parts = {label: [locations[file] for file, _ in self._members] for label, locations in files.parts.items()}
+        super().__init__(parts, files._open_source, files.reading)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_groups": {}}
+
+    def _groups_of(self, file: int, anew: bool = False) -> dict[str, Source]:
+        stamps = [locations[file].stamp() for locations in self._files.parts.values()]
+        known = self._groups.get(file)
+        # A store's own stamp does not show that one of its arrays was rewritten.
+        if known is None or known[0] != stamps or (anew and self._files.locations[file].kind() == "folder"):
+            with blaming(self._files.place(file)):
+                known = self._groups[file] = stamps, split_groups(self._files.source(file), self._pattern)
+        return known[1]
+
+    def place(self, file: int) -> str:
+        return f"{super().place(file)} (group {self._members[file][1]})"
+
+    def source(self, file: int, *, anew: bool = False) -> Source:
+        number, group = self._members[file]
+        if (source := self._groups_of(number, anew).get(group)) is None:
+            raise DataError(f"{self.place(file)}: the group has gone since the reader was built. Build it again.")
+        return source
+
+    def metadata(self, file: int) -> dict[str, Any]:
+        return super().metadata(file) | {"source_group": self._members[file][1]}

@@ -32,7 +32,10 @@ class Contents:
 def sort_out(
     source: Source, wanted: Sequence[str] | None, defaults: Mapping[str, np.ndarray], decode_cf: bool | None
 ) -> Contents:
-    contents = Contents(left_out=dict(source.left_out))
+    for path, problem in source.broken.items():
+        if wanted is None or any(f"{path}/".startswith(f"{name}/") or name.startswith(f"{path}/") for name in wanted):
+            raise DataError(f"{path!r} {problem}, or choose fields without it.")
+    contents = Contents(left_out=source.left_out | source.broken)
     texts, attrs = {}, dict(source.attrs)
     for path, whole in source.arrays.items():
         attrs.update((f"{path}@{key}", value) for key, value in whole.attrs.items())

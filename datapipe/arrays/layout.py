@@ -27,7 +27,7 @@ class Reading:
     fields: Sequence[str] | None
     sample_axis: int | str | None
     static_fields: Sequence[str]
-    defaults: Mapping[str, np.ndarray]
+    defaults: dict[str, np.ndarray]
     window: TimeWindow | None
     crop: Crop | None
     subsampling: Sequence[Subsampling]
@@ -124,7 +124,14 @@ class Layout:
                 f"({listing(f'{name}: {length}' for name, length in lengths.items())}). "
                 f"List fields that have no such axis in static_fields{also}. As read, {self._reading}."
             )
-        return places, next(iter(lengths.values()))
+        length = next(iter(lengths.values()))
+        for name in arrays.keys() - places.keys() if unit == "samples" and isinstance(axis, int) else ():
+            if length > 1 and length in arrays[name].shape and not any(arrays[name].dims):
+                raise DataError(
+                    f"{name!r} has shape {arrays[name].shape}, with no axis {axis} but one as long as the number of "
+                    "samples. If it varies by sample, count sample_axis from the end; if not, list it in static_fields."
+                )
+        return places, length
 
     def _add_cut(self, cut: Cut, axes: Mapping[str, int]) -> None:
         for name, axis in axes.items():
@@ -170,10 +177,27 @@ class Layout:
                     f"a crop of {size} along axis {axis!r} needs fields that share that axis and are at least as long. "
                     f"Set the crop's keys, axes or size. {self._frames_of(names)}"
                 )
-            self._add_cut(Cut(size, functools.partial(crop.rows, number, lengths.pop())), axes)
+            total = lengths.pop()
+            if crop.keys is None and (unclear := self._unclear(names, axes, total)):
+                raise DataError(
+                    f"it is unclear whether the crop along axis {axis!r} applies to {listing(unclear)}, which has "
+                    f"fewer axes and no dimension names. Set the crop's keys. {self._frames_of(names)}"
+                )
+            self._add_cut(Cut(size, functools.partial(crop.rows, number, total)), axes)
             cropped |= axes.keys()
         if missed := sorted(set(crop.keys or ()) - cropped):
             raise DataError(f"crop key {missed[0]!r} has none of the axes {crop.axes}. {self._frames_of(missed)}")
+
+    def _unclear(self, names: Sequence[str], axes: Mapping[str, int], total: int) -> list[str]:
+        """Fields with an axis as long as a cropped one, whose place does not show whether it is the same axis."""
+        most = max(len(self.fields[name].frame_axes) for name in axes)
+        return [
+            name
+            for name, field in self.fields.items()
+            if name in names and not any(field.array.dims) and len(field.frame_axes) < most
+            if total in (field.array.shape[axis] for axis in field.frame_axes)
+            if name not in axes or len(field.frame_axes) == 1
+        ]
 
     def _crop_axes(self, names: Sequence[str], axis: int | str, crop: Crop) -> dict[str, int]:
         leader = max((self.fields[name] for name in names), key=lambda field: len(field.frame_axes))

@@ -4,13 +4,16 @@ import inspect
 import warnings
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
-from datapipe.arrays.catalog import Catalog, blaming
+from datapipe.arrays.catalog import Catalog, GroupCatalog, blaming
 from datapipe.arrays.fields import locate_axis, sort_out
+from datapipe.arrays.groups import refuse_numbered_groups
 from datapipe.arrays.index import SampleIndex, WindowIndex
+from datapipe.arrays.joining import check_order_in_time, check_pairs
 from datapipe.arrays.layout import Layout, Reading
 from datapipe.arrays.reading import read_samples
 from datapipe.arrays.source import Source
@@ -40,6 +43,7 @@ class ArrayReader(Reader):
         file_pattern: A glob that chooses among a folder's files.
         sample_axis: The axis or dimension along which samples lie, or None if each file is one sample. "auto" is 0 for
             one file or store, and None otherwise.
+        sample_groups: A glob such as "case_*". Each group that matches is read as if it were a file of its own.
         static_fields: Fields without the sample axis, which come whole with every sample.
         default_values: What stands in for a field in a file that lacks it.
         time_window: Make samples of consecutive time steps.
@@ -59,6 +63,7 @@ class ArrayReader(Reader):
         fields: Sequence[Key] | None = None,
         file_pattern: str | None = None,
         sample_axis: int | str | None = "auto",
+        sample_groups: str | None = None,
         static_fields: Sequence[Key] = (),
         default_values: Mapping[str, Any] | None = None,
         time_window: TimeWindow | Mapping[str, Any] | None = None,
@@ -74,7 +79,7 @@ class ArrayReader(Reader):
         defaults = flatten({} if default_values is None else plain(default_values))
         reading = Reading(
             fields=None if fields is None else names_of(fields, "fields"),
-            sample_axis=None if sample_axis is None else axis_or_name("sample_axis", sample_axis),
+            sample_axis=None if sample_axis in (None, "None") else axis_or_name("sample_axis", sample_axis),
             static_fields=names_of(static_fields or (), "static_fields"),
             defaults={name: as_tensor(value, name).numpy().copy() for name, value in defaults.items()},
             window=None if time_window is None else settings(TimeWindow, time_window, "time_window"),
@@ -83,11 +88,16 @@ class ArrayReader(Reader):
             decode_cf=None if decode_cf is None else flag("decode_cf", decode_cf),
         )
         _check(reading)
-        parts, single = self._find(plain(path), file_pattern, storage_options)
+        parts, single = self._find(path := plain(path), file_pattern, storage_options)
         self._catalog = Catalog(parts, self._open_part, reading)
+        if reading.window and reading.window.across_files and not isinstance(path, list | tuple | dict):
+            check_order_in_time(self._catalog.locations)
+        if sample_groups is not None:
+            self._catalog = GroupCatalog(self._catalog, name_of(sample_groups, "sample_groups"))
         if reading.sample_axis == "auto":
-            reading.sample_axis = 0 if single and not self._is_one_trajectory() else None
+            reading.sample_axis = self._automatic_axis() if single and sample_groups is None else None
         first = self._catalog.entry(0, strict=True)
+        _adopt_dtypes(reading, defaults, first.layout)
         self._field_names = _field_names(first.layout, reading)
         self._index = self._number_samples()
         _warn_of_waste(first.layout, reading, first.place)
@@ -119,25 +129,23 @@ class ArrayReader(Reader):
                 self._other_formats[name_of(key)] = kind.__new__(kind)
             parts[name_of(key)], single = find_files(part, kind.extensions, kind.markers, pattern, storage)
             singles.append(single)
-        if len({len(locations) for locations in parts.values()}) != 1:
-            counts = listing(f"{key}: {len(locations)}" for key, locations in parts.items())
-            raise DataError(f"The parts of path pair up file by file, but their numbers of files differ ({counts}).")
+        check_pairs(parts, by_name=not all(isinstance(part, list | tuple) for part in path.values()))
         return parts, all(singles)
 
     def _open_part(self, label: str, location: Location) -> Source:
         return self._other_formats.get(label, self)._open_source(location)
 
-    def _is_one_trajectory(self) -> bool:
-        """Whether time runs along axis 0, where "auto" would otherwise look for samples."""
-        reading = self._catalog.reading
-        if reading.window is None or reading.window.axis is None:
-            return False
-        source = self._catalog.source(0)
-        with blaming(self._catalog.place(0)):
+    def _automatic_axis(self) -> int | None:
+        """For one file: 0, unless time runs along that axis."""
+        reading, source = self._catalog.reading, self._catalog.source(0)
+        with blaming(self._catalog.place(0)), closing(source):
+            if reading.fields is None:
+                refuse_numbered_groups(source)
+            if reading.window is None or reading.window.axis is None:
+                return 0
             arrays = sort_out(source, reading.fields, reading.defaults, False).numbers
             places = locate_axis(arrays, reading.window.axis, "time_window's axis")
-        source.close()
-        return bool(places) and places[max(places, key=lambda name: arrays[name].ndim)] == 0
+        return None if places and places[max(places, key=lambda name: arrays[name].ndim)] == 0 else 0
 
     def _number_samples(self) -> SampleIndex:
         catalog, window = self._catalog, self._catalog.reading.window
@@ -183,10 +191,10 @@ class ArrayReader(Reader):
 
     def _get_sample_metadata(self, index: int) -> Metadata:
         files, rows, times = self._index.locate(np.array([index]))
-        entry, location = self._catalog.entry(int(files[0])), self._catalog.locations[files[0]]
+        entry = self._catalog.entry(int(files[0]))
         with blaming(entry):
             metadata = entry.layout.metadata(int(rows[0]))
-        metadata.update(source_file=str(location), source_filename=location.name)
+        metadata.update(self._catalog.metadata(int(files[0])))
         if self._catalog.reading.sample_axis is not None:
             metadata["source_index"] = int(rows[0])
         if times is not None:
@@ -234,6 +242,14 @@ def _check(reading: Reading) -> None:
     if reading.fields is not None:
         for name in reading.defaults.keys() - set(reading.fields):
             raise DataError(f"default_values has {name!r}, which is not in fields ({listing(reading.fields)}).")
+
+
+def _adopt_dtypes(reading: Reading, given: Mapping[str, Any], first: Layout) -> None:
+    """A Python number has no dtype of its own, so as a default it takes that of the stored field."""
+    for name, value in given.items():
+        stored = first.fields[name].array.dtype
+        if type(value) in (int, float) and np.result_type(value, stored) == stored:
+            reading.defaults[name] = np.asarray(value, stored)
 
 
 def _field_names(layout: Layout, reading: Reading) -> list[str]:

@@ -98,6 +98,7 @@ class Source:
         arrays: By "group/name". An unnamed array is "data". Compound, text and other dtypes are sorted out later.
         attrs: The attributes of the root by "name", and of groups by "group/name".
         left_out: What can't be an array, each with the reason.
+        broken: What should be an array or a group and can't be opened, each with the error to give if it is wanted.
         cf: Whether `decode_cf=None` means on.
         resources: Things with a `close` method.
     """
@@ -105,6 +106,7 @@ class Source:
     arrays: dict[str, Array] = field(default_factory=dict)
     attrs: dict[str, Any] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
+    broken: dict[str, str] = field(default_factory=dict)
     cf: bool = False
     resources: list[Any] = field(default_factory=list)
 

@@ -10,11 +10,11 @@ from tensordict import TensorDict
 
 from datapipe.errors import DataError
 from datapipe.keys import flatten, nest
-from datapipe.options import plain
-from datapipe.rng import BatchKeys, SampleKey, Scope, current_scope, is_user_code, seed_globals
+from datapipe.options import overrides, plain
+from datapipe.rng import BatchKeys, Draws, SampleKey, Scope, current_scope, is_user_code, seed_globals
 
 
-class Transform(ABC):
+class Transform(Draws, ABC):
     """A callable from TensorDict to TensorDict that has reproducible randomness.
 
     It gets one sample (`data.batch_dims == 0`) in a Dataset's `transforms`, and a batch in its `batch_transforms`.
@@ -26,26 +26,11 @@ class Transform(ABC):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "__call__" in vars(cls) and "batchable" not in vars(cls):
+        if overrides(cls, "__call__", "batchable"):
             cls.batchable = False
 
     @abstractmethod
     def __call__(self, data: TensorDict) -> TensorDict: ...
-
-    @property
-    def rng(self) -> np.random.Generator:
-        """The generator of the sample being transformed, or of a batch's first. A subclass may assign its own."""
-        if "rng" in self.__dict__:
-            return self.__dict__["rng"]
-        if scope := current_scope():
-            return scope.generator()
-        if "_idle_rng" not in self.__dict__:
-            self._idle_rng = SampleKey(0, 0, 0).generator("idle")
-        return self._idle_rng
-
-    @rng.setter
-    def rng(self, generator: Any) -> None:
-        self.__dict__["rng"] = generator
 
     def rngs(self, data: TensorDict) -> list[np.random.Generator]:
         """A generator for each sample in `data`. A sample draws the same whether it comes alone or in a batch."""
@@ -98,6 +83,8 @@ def as_list(transforms: Any, option: str) -> list[Callable[[Any], Any]]:
 
 
 def _checked(transform: Callable[[Any], Any], data: Any) -> Any:
+    if isinstance(data, dict) and isinstance(transform, Transform):
+        data = TensorDict(data, device="cpu")  # A torch dataset's item.
     result = transform(data)
     if result is None:
         raise DataError(f"The transform {transform!r} returned None. Return the data, even if it was changed in place.")
