@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
 
 from datapipe.dataset import Dataset
-from datapipe.device import SideStream
+from datapipe.device import SideStream, seeded
 from datapipe.errors import SampleError
 from datapipe.job import Loaded
 
@@ -66,7 +68,8 @@ class Courier:
         self._dataset, self._stage = dataset, dataset._device_stage
         self._max_failures, self._stream_workers = max_failures, stream_workers
         on_gpu = dataset.device is not None and dataset.device.type == "cuda"
-        self._on_gpu, self._side = on_gpu, None
+        self._on_gpu = on_gpu
+        self._side: SideStream | None = None
         self._has_work = bool(self._stage or dataset.pin_memory or (dataset.device and dataset.device.type != "cpu"))
         self.stats = LoaderStats()
 
@@ -74,6 +77,9 @@ class Courier:
         """Each batch, and the number of tasks done with it. With `find_last`, the last batch has None instead."""
         failures = 0
         with closing(results):
+            if self._on_gpu:  # pragma: no cover - needs CUDA
+                self._side = self._side or SideStream(cast(torch.device, self._dataset.device))
+                self._side.catch_up()
             deliveries = self._on_device(results)
             for delivery, last in _ahead(deliveries) if find_last or self._on_gpu else ((d, False) for d in deliveries):
                 loaded = delivery.loaded
@@ -86,7 +92,8 @@ class Courier:
                         )
                     _log.warning("%s", failure)
                 if self._side is not None:  # pragma: no cover - needs CUDA
-                    self._side.hand_over(loaded.data, delivery.ready)
+                    # Waiting for the model's own queued steps is not waiting for data.
+                    self.stats.wait_seconds -= self._side.hand_over(loaded.data, delivery.ready)
                 self._count(delivery)
                 yield loaded, None if last else delivery.tasks_done
 
@@ -103,10 +110,15 @@ class Courier:
             elif not self._on_gpu:
                 yield Delivery(loaded, done, self._device_stage(loaded))
             else:  # pragma: no cover - needs CUDA
-                self._side = self._side or SideStream(self._dataset.device)
-                with self._side.working() as ready:
-                    seconds = self._device_stage(loaded)
-                yield Delivery(loaded, done, seconds, ready)
+                yield self._on_side_stream(loaded, done)
+
+    def _on_side_stream(self, loaded: Loaded, done: int) -> Delivery:  # pragma: no cover - needs CUDA
+        device = self._dataset.device
+        assert self._side is not None and device is not None and loaded.keys is not None
+        # Users' transforms may draw on the GPU, whose generator the model's dropout shares.
+        draws = seeded(device, loaded.keys[0].bits("globals device")) if self._stage.runs_user_code else nullcontext()
+        with draws, self._side.working(loaded.data) as ready:
+            return Delivery(loaded, done, self._device_stage(loaded), ready)
 
     def _device_stage(self, loaded: Loaded) -> float:
         """Returns the seconds that the copy took."""
