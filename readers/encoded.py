@@ -5,7 +5,7 @@ import numbers
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from datapipe.options import check_names, integer, one_of, plain, settings
 from datapipe.reader import BatchRequest, Reader
 from datapipe.readers.decoding import decode, inflated, kind_of, undecodable
 from datapipe.readers.framing import COLORS, Empty, Framing, check_pixels
+from datapipe.readers.headers import Header, header_of
 from datapipe.readers.images import decode_image
 from datapipe.readers.media import CLIPS, Clip, decode_audio, decode_video
 from datapipe.rng import SampleKey
@@ -25,6 +26,8 @@ from datapipe.selection import Crop
 _PICTURES = ("image", "video")
 _NATIVE = (*_PICTURES, "audio", "npy", "text", "other")
 _recent = threading.local()
+
+Takes = Callable[[str, str, Header], bool]
 
 
 class Member(NamedTuple):
@@ -42,6 +45,7 @@ class EncodedField(NamedTuple):
     data: Any
     kind: str
     extension: str
+    header: Header
 
 
 class EncodedSample(NamedTuple):
@@ -49,6 +53,8 @@ class EncodedSample(NamedTuple):
     values: dict[str, np.ndarray]
     """The arrays that are decoded already: labels, and what npz and ten members hold."""
     metadata: Metadata
+    names: list[str]
+    """Those of `fields` and `values` that a batch has, in its order."""
 
 
 def check_options(owner: type, given: Iterable[str], *others: Any) -> None:
@@ -138,6 +144,17 @@ class Decoder:
                     values[field] = value
         return values, metadata
 
+    def encoded(self, name: str, member: Member, key: SampleKey) -> EncodedField | None:
+        """The file for another decoder, unless only `sample` can decode it, or say what is wrong with it."""
+        kind, framing = self.kind(name, member.extension), self.framing(name)
+        if kind not in _NATIVE or (kind == "npy" and framing.crop and framing.crop.keys):
+            return None
+        try:
+            data = member.data if kind == "other" else inflated(member.data, member.extension)
+            return EncodedField(data, kind, member.extension, header_of(data, kind, framing, self.clip, key))
+        except Exception:
+            return None
+
     def _decode(self, name: str, member: Member, kind: str, key: SampleKey, empty: Empty) -> dict[str, Any]:
         data, extension, _ = member
         if kind == "image":
@@ -207,8 +224,7 @@ class _Columns:
 class EncodedReader(Reader):
     """A reader whose samples are encoded files. A format defines `_members`, `_describe` and `_decoder`.
 
-    A backend with decoders of its own takes `_encoded(keys)`. To give the same batches, it follows
-    `_decoder.framing(name).place(height, width, key)` for pictures and `_decoder.clip.frames(total, key)` for video.
+    A backend with decoders of its own takes `_encoded(keys)`, and follows each header's `placement` and `frames`.
     """
 
     thread_safe = True
@@ -229,22 +245,33 @@ class EncodedReader(Reader):
         """The fields that are known without reading."""
         return {}
 
-    def _encoded(self, keys: Iterable[SampleKey]) -> list[EncodedSample]:
-        """The samples, undecoded. Text is in both `fields` and `metadata`, and is no tensor in a batch."""
+    def _encoded(
+        self, keys: Iterable[SampleKey], takes: Takes = lambda *_: True, *, metadata: bool = True
+    ) -> list[EncodedSample]:
+        """The samples, with the files that `takes(name, kind, header)` wants left undecoded. Text is metadata too."""
         keys, decoder, samples = list(keys), self._decoder, []
-        cropped = (decoder.crop and decoder.crop.keys) or ()
         for key, members in zip(keys, self._members([key.sample for key in keys]), strict=True):
-            fields, rest = {}, {}
+            fields, names = {}, []
+            values: dict[str, np.ndarray] = {}
+            text: Metadata = {}
             for name, member in members.items():
-                kind = decoder.kind(name, member.extension)
-                if kind in _NATIVE and not (kind == "npy" and name in cropped):
-                    data = member.data if kind == "other" else inflated(member.data, member.extension)
-                    fields[name] = EncodedField(data, kind, member.extension)
-                if name not in fields or kind == "text":
-                    rest[name] = member
-            values, text = decoder.sample(rest, key)
-            self._remember({key.sample: text})
-            samples.append(EncodedSample(fields, values | self._labels(key.sample), self._read_metadata(key)))
+                file = decoder.encoded(name, member, key)
+                if file is not None and takes(name, file.kind, file.header):
+                    fields[name] = file
+                if file is None or name not in fields or file.kind == "text":
+                    arrays, strings = decoder.sample({name: member}, key)
+                    text |= strings
+                else:
+                    rate = file.header.rate
+                    arrays = {} if rate is None else {f"{name}_sample_rate": np.array(rate, np.int64)}
+                    names.append(name)
+                values |= arrays
+                names += arrays
+            labels = self._labels(key.sample)
+            if metadata:
+                self._remember({key.sample: text})
+                text = self._read_metadata(key)
+            samples.append(EncodedSample(fields, values | labels, text, [*names, *labels]))
         return samples
 
     def _load_sample(self, index: int) -> dict[str, np.ndarray]:

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,8 +49,9 @@ class Clip(NamedTuple):
 _AS_STORED, _WHOLE = Framing(), Clip()
 
 
-def decode_audio(data: Any) -> tuple[np.ndarray, int]:
-    """float32 of shape (frames, channels), with integers scaled to [-1, 1), and the sample rate."""
+@contextmanager
+def open_audio(data: Any) -> Iterator[Any]:
+    """A SoundFile, unless its header shows that it is truncated or too large."""
     soundfile = require("soundfile", "media")
     with soundfile.SoundFile(io.BytesIO(data)) as file:
         for promised, found in _SHORTFALL.findall(file.extra_info):
@@ -58,6 +60,12 @@ def decode_audio(data: Any) -> tuple[np.ndarray, int]:
         if file.format == "OGG" and not _ends_with_last_page(bytes(data[-_LONGEST_OGG_PAGE:])):
             raise ValueError("it lacks its last page")
         check_decoded_size(file.frames * file.channels * 4, "the sound")
+        yield file
+
+
+def decode_audio(data: Any) -> tuple[np.ndarray, int]:
+    """float32 of shape (frames, channels), with integers scaled to [-1, 1), and the sample rate."""
+    with open_audio(data) as file:
         sound = file.read(dtype="float32", always_2d=True)
         # An MP3 need not state its length, which is then an estimate.
         if len(sound) < file.frames and file.format != "MP3":
