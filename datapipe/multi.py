@@ -101,6 +101,25 @@ class _Concatenation(Reader):
         return np.concatenate([[len(reader)] if reader._blocks is None else reader._blocks for reader in self._readers])
 
     @property
+    def _trajectories(self) -> np.ndarray | None:
+        sizes = [reader._trajectories for reader in self._readers]
+        if all(own is None for own in sizes):
+            return None
+        pairs = zip(self._readers, sizes, strict=True)
+        return np.concatenate([np.ones(len(reader), np.int64) if own is None else own for reader, own in pairs])
+
+    def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        if self._trajectories is None:
+            return None
+        spans = np.empty((2, len(indices)), np.int64)
+        for number, reader in enumerate(self._readers):
+            own = (indices >= self._offsets[number]) & (indices < self._offsets[number + 1])
+            if (found := reader._time_spans(indices[own] - self._offsets[number])) is None:
+                raise DataError(f"Dataset {number} has no time windows, and others do. Split each before mixing them.")
+            spans[:, own] = found
+        return spans[0], spans[1]
+
+    @property
     def _locations(self) -> list[Location]:
         return [location for reader in self._readers for location in reader._locations]
 

@@ -50,9 +50,11 @@ def split(reader: Any, fractions: Mapping[str, Any], *, seed: int = 0, by: str =
         units = reader._blocks if by == "file" else trajectories
         if by == "file" and units is None:
             raise DataError(f'{type(reader).__name__} does not know its samples\' files. Leave out by="file".')
-        units = np.ones(len(reader), np.int64) if units is None else units[units > 0]
+        # Those too short for a window are dealt out too, so that readers with other windows get the same deal.
+        units = np.ones(len(reader), np.int64) if units is None else units
         chosen = _by_unit(units, _shares(fractions), integer("seed", seed, 0))
-        advice = f'Only {len(units)} could be dealt out, by {by}. Give it a larger share, or pass by="time"'
+        usable = np.count_nonzero(units)
+        advice = f'Only {usable} with samples could be dealt out, by {by}. Give it a larger share, or pass by="time"'
     for name, indices in zip(fractions, chosen, strict=True):
         if not len(indices):
             raise DataError(f"The split {name!r} ({fractions[name]}) selects no samples. {advice}.")
@@ -100,6 +102,8 @@ def _ranges(fractions: Mapping[str, Sequence[Any]]) -> list[tuple[float, float]]
         if len(given) != 2:
             raise DataError(f"The range of {name!r} must be [start, stop], not {given}.")
         start, stop = given
+        if not all(isinstance(end, numbers.Real | None) for end in given):
+            raise DataError(f"The range of {name!r} is {given}. Ranges count time steps from 0, and take no dates.")
         own = (
             integer(f"The start of {name!r}", start, 0),
             math.inf if stop is None else integer(f"The stop of {name!r}", stop),

@@ -104,7 +104,7 @@ class _Summarize:
         self.keys = None if keys is None else required("compute_stats: keys", keys)
         axes = by_name(channel_axis) if isinstance(channel_axis, Mapping) else {"": channel_axis}
         self.axes = {name: axis if axis is None else whole("channel_axis", axis) for name, axis in axes.items()}
-        self.padded = _padded_groups(reader)
+        self.padded, self.windowed = _padded_groups(reader), getattr(reader, "_trajectories", None) is not None
         self.masks = {name: name_of(mask) for name, mask in by_name(masks or {}).items()}
 
     def __call__(self, samples: list[Any]) -> list[Summary]:
@@ -137,6 +137,12 @@ class _Summarize:
                 raise DataError(
                     f"field {field!r} has shape {tuple(value.shape)}, with no axis {axis}. "
                     "Give channel_axis as a dict of the fields that have channels."
+                )
+            # Crops and subsampling count a frame's axes, so this slip is easy, and would pool all channels unnoticed.
+            if self.windowed and field != name and axis in (0, -value.ndim) and value.ndim > 1 and len(value) == 1:
+                raise DataError(
+                    f"channel_axis {axis} of {field!r}, of shape {tuple(value.shape)}, is the window's time. "
+                    "Count from the end, and give channel_axis as a dict of the fields that have channels."
                 )
             mask = _mask(field, fields, *masks[field]) if field in masks else None
             _add(summary, name, _measure(field, value, axis if axis is None else axis % value.ndim - value.ndim, mask))

@@ -1,16 +1,20 @@
 """VTK and STL meshes. `vtk_meshes` parses them."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from datapipe.arrays import Array, ArrayReader, Source
 from datapipe.arrays.source import Selection, copy_selection
+from datapipe.arrays.views import BroadcastArray
+from datapipe.errors import DataError
 from datapipe.keys import names_of
 from datapipe.locks import ProcessLock
-from datapipe.options import flag
+from datapipe.options import flag, settings
 from datapipe.reader import BatchRequest
 from datapipe.readers.vtk_meshes import Mesh, read_mesh
+from datapipe.selection import TimeWindow
 from datapipe.storage.handles import DECODED, Handle
 from datapipe.storage.location import Location
 
@@ -33,7 +37,7 @@ class VTKReader(ArrayReader):
     """Reads a mesh as one sample: "points", "point_data/*", "cell_data/*" and "field_data/*".
 
     Each flag adds the field of its name, and so does listing that name in `fields`. Indices are int64, and computed
-    floats have the dtype of the points.
+    floats have the dtype of the points. With a `time_window` that has `across_files`, each file is one time step.
 
     Args:
         connectivity: The point indices of all cells, end to end, with "cell_sizes" and "cell_types" (VTK's numbers).
@@ -49,6 +53,8 @@ class VTKReader(ArrayReader):
     extensions = (".vtu", ".vtp", ".vtk", ".stl", ".vti", ".vtr", ".vts")
     signatures = (b"# vtk DataFile", b"<VTKFile", b'<?xml version="1.0"?>\n<VTKFile')
     _derived: frozenset[str] = frozenset()
+    _static: tuple[str, ...] | None = None
+    """Where each file is a time step, the fields that don't get a time axis."""
 
     def __init__(
         self,
@@ -67,11 +73,23 @@ class VTKReader(ArrayReader):
         flags |= {"normals": normals, "point_normals": point_normals, "areas": areas}
         asked = [option for option, value in flags.items() if flag(option, value)]
         listed = [] if options.get("fields") is None else names_of(options["fields"])
-        labels = list(path) if hasattr(path, "keys") else []
-        if listed and not labels:
+        joined = hasattr(path, "keys")
+
+        def own(names: Any) -> tuple[str, ...]:
+            return tuple(name.partition("/")[2] if joined else name for name in names_of(names))
+
+        if listed and not joined:
             options["fields"] = [*listed, *(name for name, (option, _) in _DERIVED.items() if option in asked)]
-        own = [name.partition("/")[2] for name in listed] if labels else listed
-        self._derived = frozenset([*asked, *(_DERIVED[name][0] for name in own if name in _DERIVED)])
+        elif listed and (unlisted := set(asked) - set(own(listed))):
+            raise DataError(f"With joined files, list '<key>/{min(unlisted)}' in fields in place of its flag.")
+        self._derived = frozenset([*asked, *(_DERIVED[name][0] for name in own(listed) if name in _DERIVED)])
+        if options.get("time_window") is not None:
+            window = settings(TimeWindow, options["time_window"], "time_window")
+            if window.axis in (None, 0, "time"):
+                if not window.across_files:
+                    raise DataError("A mesh file is one time step. Set the window's across_files=True to join them.")
+                options["time_window"] = dataclasses.replace(window, axis="time")
+                self._static = own([*names_of(options.get("static_fields") or ()), *window.constant_fields])
         if options.get("sample_axis", "auto") == "auto":
             options["sample_axis"] = None
         super().__init__(path, **options)
@@ -80,6 +98,10 @@ class VTKReader(ArrayReader):
         file = _MeshFile(location, self._derived)
         mesh = file.mesh()
         arrays: dict[str, Array] = {name: _MeshArray(file, name, values) for name, values in mesh.arrays.items()}
+        for name, array in arrays.items():
+            if self._static is not None and not any(f"{name}/".startswith(f"{key}/") for key in self._static):
+                arrays[name] = BroadcastArray(array, (1, *array.shape), (None, *range(array.ndim)))
+                arrays[name].dims = ("time", *array.dims)
         unasked = {
             name: f"computed by VTKReader with {option}=True"
             for name, (option, _) in _DERIVED.items()

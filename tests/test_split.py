@@ -74,6 +74,7 @@ def test_a_split_of_files_can_be_window_shuffled(trajectories):
         ({"train": 0.9, "val": 0.1}, "time", "'val' .* selects no samples.*window must fit"),
         ({"train": 0.8, "val": 0.1}, "auto", "add up to 1"),
         ({"train": [0, 10], "val": [9, 20]}, "time", "overlap"),
+        ({"train": ["1979", "2015"]}, "time", "count time steps"),
         ([0.5, 0.5], "auto", "must be a dict"),
     ],
 )
@@ -105,3 +106,22 @@ def test_weights_give_each_dataset_its_share():
 def test_a_members_batch_transforms_are_not_silently_dropped():
     with pytest.raises(dp.DataError, match="Dataset 1 has batch_transforms"):
         dp.MultiDataset(Counting(), dp.Dataset(Counting(), batch_transforms=Jitter()))
+
+
+@pytest.mark.parametrize("by", ["trajectory", "file"])
+def test_a_window_too_long_for_some_trajectories_does_not_change_the_deal(tmp_path, by):
+    for file in range(10):
+        write_hdf5(tmp_path / f"{file}.h5", {"u": 100 * file + np.arange(3 if file < 2 else 9)})
+    short, long = (
+        dp.split(HDF5Reader(tmp_path, time_window={"inputs": 1, "targets": n, "axis": 0}), {"a": 0.5, "b": 0.5}, by=by)
+        for n in (1, 5)
+    )
+    assert all(steps_of(long[name]) <= steps_of(short[name]) for name in "ab")
+
+
+@pytest.mark.parametrize("by", ["auto", "time"])
+def test_the_reader_of_a_multi_dataset_is_split_without_leaks(tmp_path, by):
+    files = [write_hdf5(tmp_path / f"{n}.h5", {"u": 100 * n + np.arange(20)}) for n in range(2)]
+    both = dp.MultiDataset(*(HDF5Reader(file, time_window={"inputs": 2, "axis": 0}) for file in files))
+    first, second = map(steps_of, dp.split(both.reader, {"a": 0.5, "b": 0.5}, by=by).values())
+    assert len(first) == len(second) == 20 and not first & second

@@ -159,3 +159,10 @@ def test_a_damaged_or_newer_file_is_an_error_that_names_it(tmp_path, old, new, m
     (tmp_path / "s.json").write_text(FIXTURE.read_text().replace(old, new))
     with pytest.raises(dp.DataError, match=rf"s\.json: .*{message}"):
         Stats.load(tmp_path / "s.json")
+
+
+def test_a_windows_time_axis_is_not_taken_for_the_channels(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones((4, 3, 2, 2)))
+    reader = NumpyReader(tmp_path / "a.npy", time_window=dp.TimeWindow(1, 1, axis=0))
+    with pytest.raises(dp.DataError, match="is the window's time"):
+        dp.compute_stats(reader, ["data"], channel_axis=0)

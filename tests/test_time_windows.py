@@ -141,3 +141,42 @@ def test_only_the_selected_chunks_are_read(tmp_path):
 def test_a_selection_that_cannot_work_is_an_error(tmp_path, options, message):
     with pytest.raises(dp.DataError, match=message):
         HDF5Reader(write_hdf5(tmp_path / "a.h5", {"u": np.zeros((4, 6))}), **options)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_rounding_does_not_push_a_step_past_max_gap_and_times_may_be_a_column(tmp_path, dtype):
+    times = np.delete(np.arange(101) * 0.1, 50).astype(dtype)
+    path = write_hdf5(tmp_path / "a.h5", {"u": np.arange(100), "t": times[:, None]})
+    assert len(HDF5Reader(path, time_window={"inputs": 1, "axis": 0, "coordinate": "t", "max_gap": 0.1})) == 98
+
+
+def test_one_short_step_does_not_turn_all_others_into_gaps(tmp_path):
+    with pytest.raises(dp.DataError, match="uneven, from 3 to 6"):
+        ZarrReader(write_series(tmp_path / "a.zarr", [0, 3, 6, 12, 18, 24, 30]), time_window=PAIRS)
+
+
+def test_anemois_dates_are_times_and_its_missing_ones_are_gaps(tmp_path):
+    group = zarr.open_group(tmp_path / "a.zarr", mode="w", zarr_format=2)
+    group.create_array("u", data=np.array([0, 1, np.nan, 3, 4, 6]))
+    group.create_array("dates", data=np.datetime64("2020-01-01", "s") + 21600 * np.array([0, 1, 2, 3, 4, 6]))
+    group.attrs["missing_dates"] = ["2020-01-01T12:00:00"]
+    assert windows(ZarrReader(tmp_path / "a.zarr", time_window={"inputs": 1, "axis": 0})) == [[0, 1], [3, 4]]
+
+
+def test_windows_keep_to_arcos_valid_days(tmp_path):
+    path = write_series(tmp_path / "a.zarr", np.arange(0, 120, 12))
+    zarr.open_group(path).attrs.update(valid_time_start="2020-01-02", valid_time_stop="2020-01-03")
+    assert windows(ZarrReader(path, time_window=PAIRS)) == [[24, 36], [36, 48], [48, 60]]
+    zarr.open_group(path).attrs["valid_time_stop"] = "soon"
+    with pytest.raises(dp.DataError, match=r"soon.*not dates.*max_gap"):
+        ZarrReader(path, time_window=PAIRS)
+
+
+def test_files_whose_latitudes_run_opposite_ways_are_not_joined(tmp_path):
+    for time, lat in enumerate([[10, 20], [20, 10]]):
+        group = zarr.open_group(tmp_path / f"{time}.zarr", mode="w")
+        group.create_array("u", data=np.ones((1, 2)), dimension_names=["time", "lat"])
+        group.create_array("lat", data=np.array(lat), dimension_names=["lat"])
+        group.create_array("time", data=np.array([time]), dimension_names=["time"])
+    with pytest.raises(dp.DataError, match=r"1.zarr: the first, last and mean 'lat' .* two grids"):
+        ZarrReader(tmp_path, time_window=PAIRS | {"across_files": True})

@@ -192,3 +192,15 @@ def test_a_mirrored_grid_keeps_its_velocity_the_gradient_of_its_potential():
 def test_misuse_is_explained(build, message):
     with pytest.raises(dp.DataError, match=message):
         build()(sample())
+
+
+def test_a_cast_that_overflows_float16_is_an_error():
+    assert dp.Cast("float16")(TensorDict(p=torch.tensor([torch.inf, 6e4])))["p"].tolist() == [torch.inf, 6e4]
+    with pytest.raises(dp.DataError, match="'p' has values beyond float16's"):
+        dp.Cast("float16")(TensorDict(p=torch.tensor([101325.0])))
+
+
+def test_flat_quads_are_not_rewound_as_triangles():
+    quads = TensorDict(x=torch.ones(12, 3), connectivity=torch.arange(12), cell_sizes=torch.full((3,), 4))
+    with pytest.raises(dp.DataError, match="not all triangles"):
+        dp.RandomFlip("x", faces="connectivity", p=1)(quads)

@@ -175,3 +175,23 @@ def test_real_file_gives_the_values_that_pyvista_gives(entry):
     assert {name for name in fields if not name.startswith("field_data/")} == entry["fields"].keys()
     for name, facts in entry["fields"].items():
         assert_matches(fields[name], facts)
+
+
+def test_a_file_for_each_time_step_makes_windows(tmp_path):
+    for step in (0, 1, 2, 4, 5):
+        plane = pv.Plane(i_resolution=1, j_resolution=1)
+        plane.point_data["u"], plane.field_data["TimeValue"] = 10 * step + np.arange(4), [step / 10]
+        plane.save(tmp_path / f"flow_{step}.vtp")
+    options = {"fields": ["points", "cells", "point_data/u"], "static_fields": ["points", "cells"]}
+    window = {"inputs": 1, "across_files": True, "coordinate": "field_data/TimeValue"}
+    (batch,) = dp.DataLoader(VTKReader(tmp_path, time_window=window, **options), 3)
+    assert batch["input", "point_data", "u"][:, 0, 3].tolist() == [3, 13, 43]
+    assert batch["target", "point_data", "u"][2].tolist() == [[50, 51, 52, 53]]
+    assert (batch["points"].shape, batch["cells"].shape) == ((3, 4, 3), (3, 1, 4))
+    with pytest.raises(dp.DataError, match="one time step"):
+        VTKReader(tmp_path, time_window={"inputs": 1, "axis": 0})
+
+
+def test_a_flag_that_the_fields_of_joined_files_leave_out_is_an_error(folder):
+    with pytest.raises(dp.DataError, match="<key>/normals"):
+        VTKReader({"mesh": folder}, fields=["mesh/points"], normals=True)

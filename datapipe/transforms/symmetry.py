@@ -266,6 +266,10 @@ class RandomFlip(_Symmetry):
             chosen = [[dims[axis] for axis in self.axes if flips[axis] and dims[axis] is not None] for flips in flipped]
             changed[name] = torch.stack([_reversed(row, own) for row, own in zip(rows(name), chosen, strict=True)])
         for name in expanded(self.faces, fields, "RandomFlip: in faces, key"):
+            # VTKReader's flat connectivity has cells of any size. PadCollator pads their sizes with 0.
+            sizes = fields.get(name.removesuffix("connectivity") + "cell_sizes")
+            if sizes is not None and bool(((sizes != 3) & (sizes != 0)).any()):
+                raise self._error(f"{name!r} is flat and not all triangles. Read it with cells=True, or triangulate.")
             mirrored = zip(rows(name), flipped.sum(1) % 2, strict=True)
             changed[name] = torch.stack([self._rewound(name, row, bool(odd)) for row, odd in mirrored])
         return self._result(data, changed, matrices)

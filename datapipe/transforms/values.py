@@ -16,7 +16,7 @@ from datapipe.transforms.common import FieldTransform, by_name, numbers, require
 class Cast(FieldTransform):
     """Convert the real floating-point fields to `dtype` or, with `input_keys`, those fields whatever they hold.
 
-    A conversion to integers that would change a value is an error.
+    A conversion to integers that would change a value is an error, and so is one that overflows float16.
     """
 
     batchable = True
@@ -43,6 +43,10 @@ class Cast(FieldTransform):
         if value.is_complex() and not self.dtype.is_complex:
             raise self._error(f"field {name!r} is complex, and {self.dtype} would drop its imaginary part.")
         result = value.to(self.dtype)
+        # A pressure in pascals is past float16's range. Wider types are not worth a wait for the device.
+        narrowed = self.dtype == torch.float16 and result is not value and not result.is_meta
+        if narrowed and bool((result.isinf() & ~value.isinf()).any()):
+            raise self._error(f"field {name!r} has values beyond float16's 65,504. Normalize first, or use bfloat16.")
         exact = not (self.dtype.is_floating_point or self.dtype.is_complex or self.dtype == torch.bool)
         if exact and result is not value:
             # A wrapped sign survives the round trip between integers of one width.
