@@ -31,7 +31,7 @@ class Times(NamedTuple):
     calendar: str
     absent: np.ndarray
     """Whether each frame is one that the file says it has no data for."""
-    grid: dict[str | None, list[float]]
+    grid: dict[str, list[float]]
     """The outline of each other coordinate, which must be alike in files that are joined."""
 
 
