@@ -1,5 +1,6 @@
 """The loader: it joins a dataset, a plan and a backend, and owns the epoch and the saved position."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from time import perf_counter
@@ -18,7 +19,7 @@ from datapipe.plan import Batching, Cursor, IndexedPlan, Plan
 from datapipe.ragged import ConcatCollator, PadCollator
 from datapipe.reader import Reader
 from datapipe.stream import StreamPlan
-from datapipe.topology import resolve_rank
+from datapipe.topology import joined_ranks, resolve_rank
 
 
 class DataLoader:
@@ -40,12 +41,15 @@ class DataLoader:
         collate_fn: Makes a batch from a list of `(TensorDict, metadata)`, or of a torch dataset's own items.
         collate_metadata: Yield `(batch, list of metadata)`.
         mask_key: Add a field of this name that is False for the repeats that even out the ranks.
-        rank: The data-parallel rank. The default comes from `torch.distributed`, or else from torchrun.
+        rank: The data-parallel rank. The default comes from `torch.distributed`, or else from torchrun, and follows
+            a process group that is started later, as by Lightning.
         world_size: The number of data-parallel ranks.
         on_error: "raise", or "replace" to put a repeatable substitute in place of an unreadable sample.
         max_failures: The most samples that a rank replaces in one iteration before it gives up.
         timeout: The most seconds to wait for a batch.
     """
+
+    batch_sampler = None  # Lightning expects one wherever there is a `sampler`.
 
     def __init__(
         self,
@@ -80,34 +84,65 @@ class DataLoader:
             raise DataError(f"collate_fn must be a callable such as PadCollator(...), not {collate_fn!r}.")
         if mask_key is not None and not (isinstance(mask_key, str) and mask_key):
             raise DataError(f"mask_key must be a field name or None, not {mask_key!r}.")
-        self.rank, self.world_size = resolve_rank(rank, world_size)
+        self._follows_ranks = rank is None and world_size is None
+        ranks = resolve_rank(rank, world_size)
         steps = None if steps_per_epoch is None else integer("steps_per_epoch", steps_per_epoch)
-        batching = Batching(self.batch_size, self.seed, self.rank, self.world_size, flag("drop_last", drop_last), steps)
-        workers = choose_workers(reader, num_workers, prefetch_factor, timeout)
-        self.num_workers = workers.count
+        batching = Batching(self.batch_size, self.seed, *ranks, flag("drop_last", drop_last), steps)
+        self._workers = choose_workers(reader, num_workers, prefetch_factor, timeout)
+        self.num_workers = self._workers.count
         replace = one_of("on_error", on_error, ("raise", "replace")) == "replace"
-        self.backend = choose_backend(backend, reader)
-        self._plan: Plan
-        if isinstance(reader, Reader):
-            self._plan = _indexed_plan(reader, batching, shuffle, sampler, self.backend)
-        elif sampler is not None or replace or not isinstance(shuffle, bool):
+        if not isinstance(reader, Reader) and (sampler is not None or replace or not isinstance(shuffle, bool)):
             raise DataError('A stream has no indices, so it takes no sampler, no order and no on_error="replace".')
-        else:
-            self._plan = StreamPlan(batching, reader, shuffle, workers.count)
         self._with_metadata = flag("collate_metadata", collate_metadata)
         self._job = Job(
             self.dataset, collate_fn=collate_fn, with_metadata=collate_metadata, mask_key=mask_key, replace=replace
         )
-        self.backend.open(self._job, workers, self._plan)
+        self._choices = (backend, shuffle, sampler)
+        self._open(batching)
         stream_workers = self._plan.workers if isinstance(self._plan, StreamPlan) else None
         self._courier = Courier(self.dataset, integer("max_failures", max_failures, 0), stream_workers)
         self._run: Generator[Any, None, None] | None = None
         self._restored: Cursor | None = None
+        self._next: Cursor | None = None
+        self._lag: int | None = None
+        """How far a trainer's count of epochs is ahead of this loader's."""
+        self._resumed_at_end = False
         self._go_to(self._plan.start(0))
+
+    def _open(self, batching: Batching) -> None:
+        (given, shuffle, sampler), reader = self._choices, self.dataset.reader
+        backend = choose_backend(given, reader)
+        plan: Plan
+        if isinstance(reader, Reader):
+            plan = _indexed_plan(reader, batching, shuffle, sampler, backend)
+        else:
+            plan = StreamPlan(batching, reader, bool(shuffle), self.num_workers)
+        backend.open(self._job, self._workers, plan)
+        self.backend, self._plan, self.rank, self.world_size = backend, plan, batching.rank, batching.world_size
+
+    def _follow_ranks(self) -> None:
+        """Plan again if the ranks have joined since this loader was built. Or each would load all of the data."""
+        ranks = joined_ranks() if self._follows_ranks else None
+        if ranks is None or ranks == (self.rank, self.world_size):
+            return
+        saved, chosen, last = self._restored and self._plan.save(self._restored), self._next, self._place[0].epoch
+        self._end_run()
+        self.backend.close()
+        self._open(dataclasses.replace(self._plan.batching, rank=ranks[0], world_size=ranks[1]))
+        if saved:
+            self.load_state_dict(saved)
+        if chosen or not saved:
+            self.set_epoch(chosen.epoch if chosen else last + 1)
 
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same on every rank."""
+        self._follow_ranks()
         return len(self._plan)
+
+    @property
+    def sampler(self) -> "_TrainerEpochs":
+        """For trainers, such as Lightning's, that announce each epoch by `loader.sampler.set_epoch`."""
+        return _TrainerEpochs(self)
 
     @property
     def epoch(self) -> int:
@@ -141,14 +176,16 @@ class DataLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration carry on from `state`, on any backend, batch size or number of ranks."""
+        self._follow_ranks()
         self._end_run()
         cursor = self._restored = self._plan.restore(plain(state))
+        self._lag = None
         self._go_to(cursor)
         if cursor.finished:
             self._next = None
 
     def _go_to(self, cursor: Cursor) -> None:
-        self._next: Cursor | None = cursor
+        self._next = cursor
         self._place: tuple[Cursor, int | None] = (cursor, 0)
         """A cursor, and how many of its tasks have been handed over. None is all."""
 
@@ -160,6 +197,7 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         asked = perf_counter()
+        self._follow_ranks()
         self._end_run()
         cursor = self._next or self._plan.start(self._place[0].epoch + 1)
         self._next, self._restored, self._place = None, None, (cursor, 0)
@@ -207,6 +245,24 @@ class DataLoader:
             f"DataLoader({self.dataset.reader!r}, batch_size={self.batch_size}, backend={self.backend.name!r}, "
             f"num_workers={self.num_workers}, rank={self.rank}, world_size={self.world_size})"
         )
+
+
+@dataclasses.dataclass
+class _TrainerEpochs:
+    loader: DataLoader
+
+    def set_epoch(self, epoch: int) -> None:
+        loader, restored = self.loader, self.loader._restored
+        watching, loader._resumed_at_end = loader._resumed_at_end, False
+        if loader._lag is None:
+            # Lightning counts an epoch that max_steps cut short as done, yet runs the rest of it when it resumes.
+            loader._lag = 0 if restored is None else max(0, epoch - restored.epoch - restored.finished)
+            loader._resumed_at_end = restored is not None and restored.finished
+        elif watching and loader._place[1] == 1 and not loader._cursor().finished:
+            # Resumed at an epoch's end under max_steps, it ends the next epoch after one batch. Don't skip the rest.
+            loader._lag += 1
+            return loader._go_to(loader._cursor())
+        loader.set_epoch(max(0, epoch - loader._lag))
 
 
 def _indexed_plan(reader: Reader, batching: Batching, shuffle: Any, sampler: Any, backend: Backend) -> IndexedPlan:

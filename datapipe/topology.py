@@ -1,6 +1,7 @@
 """Which rank this process is, and how many cores it may use."""
 
 import os
+import sys
 
 import torch
 
@@ -10,15 +11,30 @@ from datapipe.options import integer
 _MAX_DEFAULT_THREADS = 16
 
 
+def joined_ranks() -> tuple[int, int] | None:
+    """The rank and world size in `torch.distributed`, once it is initialised."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None
+
+
+def _awaits_lightning() -> bool:
+    """Whether Lightning's launcher started this process, which learns its rank only when `fit` joins the others."""
+    imported = any(name in sys.modules for name in ("lightning", "pytorch_lightning", "lightning_fabric"))
+    return imported and "LOCAL_RANK" in os.environ and "NODE_RANK" in os.environ
+
+
 def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """The data-parallel rank and world size: as given, or else from `torch.distributed` or torchrun's variables."""
     if rank is None and world_size == 1:
         rank = 0
     if rank is None and world_size is None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        if joined := joined_ranks():
+            return joined
         world_size = int(os.environ.get("WORLD_SIZE") or 1)
         if world_size > 1 and not os.environ.get("RANK"):
+            if _awaits_lightning():
+                return 0, 1  # As the process that launched it did. A loader asks again before it iterates.
             raise DataError(f"WORLD_SIZE is {world_size}, but RANK is not set. Pass rank and world_size.")
         rank = int(os.environ["RANK"]) if world_size > 1 else 0
     if rank is None or world_size is None:
