@@ -79,7 +79,7 @@ def rows_as(kind):
     return [f"reader.path={path}"]
 
 
-COVERED = set()
+COVERED = {"spec/default", "spec/groups"}  # test_spec.py loads these.
 
 
 def covers(*names):

@@ -1,0 +1,108 @@
+"""find_batch_size finds the edge of memory and leaves no trace."""
+
+import copy
+import random
+import sys
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from toys import Counting, frozen
+
+import datapipe as dp
+
+
+def holding(most, error=None):
+    def step(batch):
+        if len(batch) > most:
+            raise error or torch.OutOfMemoryError("CUDA out of memory.")
+
+    return step
+
+
+@pytest.mark.parametrize("most", [1, 2, 3, 31, 32, 33, 99])
+def test_it_finds_the_largest_size_that_fits(most):
+    assert dp.find_batch_size(holding(most), Counting(100), margin=0) == most
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(12, "no"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])
+def test_it_recovers_from_each_kind_of_error_and_keeps_a_margin(error):
+    assert dp.find_batch_size(holding(50, error), Counting(100)) == 45
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty])
+def test_it_recovers_from_a_real_allocation_that_fails(allocate):
+    assert dp.find_batch_size(lambda batch: allocate(2**55 if len(batch) > 5 else 1), Counting(), margin=0) == 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_host_memory_is_limited_only_while_it_runs():
+    def step(batch):
+        torch.empty(len(batch) << 28, dtype=torch.uint8)
+
+    assert dp.find_batch_size(step, Counting(), margin=0, host_memory=7 << 27) == 3
+    step(range(4))
+
+
+def test_it_stops_at_the_limit_and_at_a_ranks_share():
+    assert dp.find_batch_size(holding(1000), Counting(100), max_batch_size=12) == 12
+    assert dp.find_batch_size(holding(1000), dp.DataLoader(Counting(100), rank=1, world_size=3)) == 33
+
+
+def test_other_failures_are_not_taken_for_a_lack_of_memory():
+    with pytest.raises(RuntimeError, match="shapes"):
+        dp.find_batch_size(holding(4, RuntimeError("shapes differ")), Counting())
+    with pytest.raises(dp.DataError, match="Even a batch of 1"):
+        dp.find_batch_size(holding(0), Counting())
+    with pytest.raises(dp.DataError, match="margin"):
+        dp.find_batch_size(holding(4), Counting(), margin=10)
+
+
+def test_a_failed_steps_tensors_are_freed_before_the_next():
+    held = weakref.WeakSet()
+
+    def step(batch):
+        assert not held
+        held.add(activations := torch.ones(1))
+        holding(5)(batch)
+        return activations.sum()
+
+    assert dp.find_batch_size(step, Counting(), margin=0) == 5
+
+
+def test_a_running_loader_and_the_random_state_are_untouched():
+    def draws():
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    def step(batch):
+        draws()
+        holding(7)(batch["point_mask"])
+
+    def rest(probe):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        with dp.DataLoader(
+            Counting(20), 3, shuffle=True, mask_key="point_mask", num_workers=2, backend="threads"
+        ) as loader:
+            batches = iter(loader)
+            next(batches)
+            if probe:
+                assert dp.find_batch_size(step, loader) == 6
+            return loader.state_dict(), loader.stats.batches, list(map(frozen, batches)), draws()
+
+    assert rest(probe=True) == rest(probe=False)
+
+
+def test_the_model_and_the_optimizer_are_restored():
+    model = torch.nn.Sequential(torch.nn.Linear(20, 2), torch.nn.BatchNorm1d(2)).eval()
+    optimizer = torch.optim.Adam(model.parameters())
+    before = copy.deepcopy(model.state_dict())
+
+    def step(batch):
+        model.train()(torch.randn(2 * len(batch), 20)).square().sum().backward()
+        optimizer.step()
+        holding(5)(batch)
+
+    dp.find_batch_size(step, Counting(), restore=[model, optimizer])
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not optimizer.state and not model.training and model[0].weight.grad is None
