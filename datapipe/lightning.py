@@ -1,0 +1,188 @@
+"""A DataSpec as a Lightning DataModule, and checkpoints that resume at the very next batch."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from datapipe.errors import DataError
+from datapipe.loader import DataLoader
+from datapipe.optional import require
+from datapipe.reader import Reader
+from datapipe.spec import DataSpec, TrainingSpec
+from datapipe.spec_build import Splits
+from datapipe.stats_file import Stats
+from datapipe.transforms import Normalize
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+else:
+    pl = require("lightning.pytorch", "lightning")
+
+__all__ = ["DataModule", "ExactResume"]
+
+
+class ExactResume(pl.Callback):
+    """Makes `fit` carry on from a checkpoint's next batch, in the right epoch. `DataModule` adds it by itself.
+
+    Lightning counts an epoch that `max_steps` or `should_stop` cut short as done, and under `max_steps` it runs one
+    more batch in an epoch that was done. This corrects the counters as a checkpoint is loaded.
+    """
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if (loop := checkpoint.get("loops", {}).get("fit_loop")) is None:
+            return
+        epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+        closed = epochs["current"]["processed"] == epochs["current"]["ready"]
+        if batches["is_last_batch"]:
+            for state in loop["state_dict"].get("combined_loader", ()):
+                if {"version", "position", "stop", "order"} <= state.keys():
+                    state["position"] = state["stop"]  # limit_train_batches ends an epoch before the loader does.
+            if closed:
+                batches["current"], batches["is_last_batch"] = dict.fromkeys(batches["current"], 0), False
+                for counts in epochs.values():
+                    counts["completed"] = counts["processed"]
+        elif closed and batches["current"]["ready"]:
+            for counts in epochs.values():
+                counts["processed"] = counts["completed"] = counts["ready"] - 1
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        for loader in pl.utilities.CombinedLoader(trainer.train_dataloader).flattened:
+            if isinstance(loader, DataLoader):
+                loader._lag = 0  # The Trainer's count is right, so the loader need not allow for it.
+
+
+class DataModule(pl.LightningDataModule):
+    """The loaders of a DataSpec, on the Trainer's data-parallel ranks. `predict` gets the test split.
+
+    Checkpoints hold the statistics and a batch size that was found, and loading one brings them back.
+
+    Args:
+        spec: A DataSpec, or its dict or OmegaConf node.
+        training: A TrainingSpec, or its dict or node.
+        step: For the batch size "auto": `step(module, batch)` runs a training step, without `self.log`. The module and
+            the Trainer's optimizers are restored afterwards.
+    """
+
+    def __init__(
+        self,
+        spec: DataSpec | Mapping[str, Any],
+        training: TrainingSpec | Mapping[str, Any] | None = None,
+        *,
+        step: Callable[[Any, Any], Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.spec, self.training = DataSpec.from_config(spec), TrainingSpec.from_config(training or {})
+        size = self.spec.loader.batch_size or self.training.batch_size
+        self._auto, self._step = size == "auto", step
+        if self._auto and step is None:
+            raise DataError('batch_size "auto" needs the training step to try. Pass step to DataModule, or set a size.')
+        self.batch_size = size if isinstance(size, int) else None
+        """Training's, on each rank. "auto" is None until the first loader is made."""
+        self._splits: Splits | None = None
+        self._loaders: dict[str, DataLoader] = {}
+
+    def setup(self, stage: str | None = None) -> None:
+        trainer = self.trainer
+        if trainer is None:
+            self._splits = self._splits or Splits(self.spec, None, None, True)
+            return
+        if not any(isinstance(callback, ExactResume) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+            trainer.callbacks.insert(0, ExactResume())  # type: ignore[attr-defined]
+        # Under tensor parallelism, these are fewer than the Trainer's ranks.
+        place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        ranks = place["rank"], place["num_replicas"]
+        self._splits = self._splits or Splits(self.spec, *ranks, trainer.world_size > 1)
+        self._splits.ranks, self._splits.sharing = (
+            ranks,
+            trainer.world_size if torch.distributed.is_initialized() else 1,
+        )
+
+    @property
+    def _ready(self) -> Splits:
+        if self._splits is None:
+            raise RuntimeError(
+                "The DataModule is not set up yet. Call its setup(), or use it from the Trainer's hooks."
+            )
+        return self._splits
+
+    @property
+    def stats(self) -> Stats | None:
+        return self._ready.stats
+
+    @property
+    def normalize(self) -> Normalize | None:
+        """Its `inverse` turns predictions back into the stored units."""
+        return self._ready.normalize
+
+    def _loader(self, name: str) -> DataLoader:
+        if name not in self._ready:
+            raise DataError(f"The spec has no {name} split. Add splits.{name} or {name}_source.")
+        trainer, device = self.trainer, None
+        if trainer is not None and self.spec.loader.device in (None, "auto"):
+            root = trainer.strategy.root_device
+            device = root if root.type == "cuda" else torch.device("cpu")
+        if self.batch_size is None:
+            self.batch_size = self._found_batch_size(device)
+        if name in self._loaders:
+            self._loaders[name].close()
+        loader = self._loaders[name] = self._ready.loader(name, self.batch_size, device)
+        return loader
+
+    def _found_batch_size(self, device: torch.device | None) -> int:
+        trainer, step = self.trainer, self._step
+        if trainer is None or step is None:
+            raise DataError('batch_size "auto" is found on the Trainer\'s model. Pass the DataModule to a Trainer.')
+        module = trainer.lightning_module
+
+        def attempt(batch: Any) -> None:
+            module.train()
+            with trainer.precision_plugin.train_step_context():
+                step(module, trainer.strategy.batch_to_device(batch))
+
+        # The first loader to be asked for is usually that of the sanity check, where gradients are off.
+        with torch.inference_mode(False), torch.enable_grad():
+            return self._ready.batch_size(self.training, attempt, [module, *trainer.optimizers], device)
+
+    def train_dataloader(self) -> DataLoader:
+        loader = self._loader("train")
+        if not isinstance(loader.dataset.reader, Reader) and self.spec.loader.steps_per_epoch is None:
+            raise DataError(
+                "Lightning reads ahead in a stream of unknown length, so a resumed run would miss a batch. "
+                "Set loader.steps_per_epoch."
+            )
+        return loader
+
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        return [] if fitting and "val" not in self._ready else self._loader("val")
+
+    def test_dataloader(self) -> DataLoader:
+        return self._loader("test")
+
+    def predict_dataloader(self) -> DataLoader:
+        return self._loader("test")
+
+    def teardown(self, stage: str | None = None) -> None:
+        while self._loaders:
+            self._loaders.popitem()[1].close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The training loader's position is not in here: Lightning saves it with its loops."""
+        stats = self._splits and self._splits.stats
+        return {"batch_size": self.batch_size, "stats": stats.to_dict() if stats else None}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._auto and state_dict["batch_size"] is not None:
+            self.batch_size = state_dict["batch_size"]
+        saved, own = state_dict["stats"], self.stats
+        if saved is not None and own is not None and saved != own.to_dict():
+            warnings.warn(
+                "The spec's statistics differ from the checkpoint's. Those are used, as the model learnt on them.",
+                stacklevel=2,
+            )
+            self._ready.stats = Stats._parse(saved)
