@@ -73,8 +73,8 @@ def inspect(
 
 
 def _show_report(report: dict[str, Any], sample: int) -> None:
-    count = "a stream" if report["samples"] is None else f"{report['samples']:,} sample{'s' * (report['samples'] != 1)}"
-    say(f"{report['reader']}: {count} in {report['files']:,} file{'s' * (report['files'] != 1)}")
+    count = "a stream" if report["samples"] is None else _counted(report["samples"], "sample")
+    say(f"{report['reader']}: {count} in {_counted(report['files'], 'file')}")
     for line in filter(None, [report["reading"] and f"As read, {report['reading']}.", report["note"]]):
         say(line)
     columns = ["shape", "dtype", "stored_shape", "dims", "chunks", "compression", "static"]
@@ -86,6 +86,10 @@ def _show_report(report: dict[str, Any], sample: int) -> None:
         if entries:
             say("")
             show_table([heading, ""], ([name, _shortened(str(value))] for name, value in entries.items()))
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _cell(value: Any) -> Any:
@@ -173,7 +177,7 @@ def convert(
         if shared and torch.distributed.get_rank():
             return
     reader = resolve("readers", "shards")(folder)
-    say(f"Wrote {len(reader):,} samples in {len(reader._locations):,} shards to {folder}")
+    say(f"Wrote {_counted(len(reader), 'sample')} in {_counted(len(reader._locations), 'shard')} to {folder}")
 
 
 app.command()(bench)

@@ -199,7 +199,9 @@ class _Writer:
             job.release()
             resuming = again is not None and json.dumps(again[1]) == json.dumps(entries[number])
         if (folder / INDEX_NAME).exists() and not overwrite and not resuming:
-            raise FileExistsError(f"{folder} already holds shards. Pass overwrite=True to replace them.")
+            raise FileExistsError(
+                f"{folder} already holds shards. Pass overwrite=True, or --overwrite, to replace them."
+            )
         folder.mkdir(parents=True, exist_ok=True)
         if not resuming:
             for note in folder.glob(".shard-*.json"):

@@ -1,6 +1,7 @@
 """Tensor shards, as `write_shards` makes them."""
 
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -168,7 +169,7 @@ class TensorShardsReader(Reader):
 def _folders(path: Any, storage_options: Mapping[str, Any] | None) -> list[Location]:
     if not isinstance(path, str) and not hasattr(path, "__fspath__"):
         return [folder for item in path for folder in _folders(item, storage_options)]
-    folder = locate(path, storage_options)
+    folder = locate(os.fspath(path).removesuffix(f"/{INDEX_NAME}"), storage_options)
     is_pattern = any(sign in str(folder) for sign in "*{") and (folder.remote or folder.kind() is None)
     return find_files(path, (), (INDEX_NAME,), None, storage_options).locations if is_pattern else [folder]
 

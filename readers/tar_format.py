@@ -18,7 +18,7 @@ from datapipe.keys import name_of, names_of
 from datapipe.limits import check_header_size
 from datapipe.options import plain
 from datapipe.readers.decoding import kind_of
-from datapipe.storage.location import Blob
+from datapipe.storage.location import Blob, BlobFile
 
 T = TypeVar("T")
 
@@ -48,35 +48,11 @@ def decompressor(head: bytes) -> Callable[[Any], Any] | None:
     return next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), None)
 
 
-class _BlobFile(io.RawIOBase):
-    """A blob as a raw file, so that the buffer around it sets the size of each request."""
-
-    def __init__(self, blob: Blob) -> None:
-        self._blob, self._position = blob, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._blob.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self._blob.size - self._position))
-        if count:
-            buffer[:count] = self._blob.read(self._position, self._position + count)
-        self._position += count
-        return count
-
-
 @contextmanager
 def opened(blob: Blob, *, decompress: bool) -> Iterator[Any]:
     """The tar's bytes as a file that seeks forward. Signs of damage within the with-block become a DataError."""
     try:
-        with io.BufferedReader(_BlobFile(blob), _REMOTE_READ if blob.location.remote else 16 << 10) as file:
+        with io.BufferedReader(BlobFile(blob), _REMOTE_READ if blob.location.remote else 16 << 10) as file:
             opener = decompressor(file.peek(BLOCK))
             if opener and not decompress:
                 raise DataError(f"{blob.location} is compressed, unlike the first shard. Give it a name that says so.")

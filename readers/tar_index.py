@@ -2,11 +2,11 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import logging
 import os
 import tarfile
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ import numpy as np
 
 from datapipe.errors import DataError
 from datapipe.readers.tar_format import BLOCK, headers, opened, samples
+from datapipe.storage.atomic import write_atomically
 from datapipe.storage.location import Blob, Location
 
 _VERSION = 1
@@ -127,14 +128,10 @@ def _load(path: Path) -> TarIndex | None:
 
 
 def _save(index: TarIndex, path: Path) -> None:
-    # Ranks may write at once, so each has a draft of its own.
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.npz")
     head = np.frombuffer(json.dumps(index[:3]).encode(), np.uint8)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(draft, head=head, members=index.members, bounds=index.bounds, keys=index.keys)
-        draft.replace(path)
+        np.savez(file := io.BytesIO(), head=head, members=index.members, bounds=index.bounds, keys=index.keys)
+        write_atomically(path, file.getvalue())
     except OSError as error:
         _log.warning("A tar's index can't be kept (%s), so each run scans it. Pass a writable index_dir.", error)
-        with contextlib.suppress(OSError):
-            draft.unlink()

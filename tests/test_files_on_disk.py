@@ -406,3 +406,9 @@ def test_a_stored_npz_member_is_held_to_its_checksum(tmp_path, sample_axis):
     path.write_bytes(path.read_bytes()[:4000] + bytes(8) + path.read_bytes()[4008:])
     with pytest.raises(dp.SampleError, match="fails its checksum"):
         list(dp.DataLoader(open_reader(path, sample_axis=sample_axis)))
+
+
+def test_a_store_beside_its_own_zip_file_does_not_count_twice(tmp_path):
+    shutil.make_archive(path := write_zarr(tmp_path / "a.zarr", {"u": [1]}), "zip", path)
+    with pytest.raises(dp.DataError, match="would count twice"):
+        ZarrReader(tmp_path)

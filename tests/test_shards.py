@@ -328,3 +328,17 @@ def test_folders_join_and_fields_can_be_chosen(tmp_path):
         ]
     with pytest.raises(dp.DataError, match="Did you mean 'row'"):
         TensorShardsReader(tmp_path / "part_a", fields=["rows"])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="forks")
+def test_a_loader_that_has_run_still_works_in_a_forked_child(sixty):
+    loader = dp.DataLoader(
+        TensorShardsReader(sixty / "shards.json"), 2, backend=dp.TensorShardsLoader(1, 0), timeout=20
+    )
+    list(loader)
+    if not (child := os.fork()):
+        try:
+            os._exit(ids(loader) != list(range(60)))
+        finally:
+            os._exit(2)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import os
 import threading
 import weakref
 from collections import Counter, deque
@@ -53,6 +54,7 @@ class _Shelf:
     """The shards in memory. One that no planned task needs stays until its room is wanted."""
 
     def __init__(self, threads: int) -> None:
+        self.pid = os.getpid()
         self.fetches: dict[Any, _Fetch] = {}
         self.uses: Counter[Any] = Counter()
         self._queue: SimpleQueue[_Fetch | None] = SimpleQueue()
@@ -159,7 +161,7 @@ class TensorShardsLoader(ThreadLoader):
         if not (room := self._room()):
             yield from super().run(((), task) for task in tasks)
             return
-        if self._shelf is None:
+        if self._shelf is None or self._shelf.pid != os.getpid():  # A fork leaves the threads behind.
             self._shelf = _Shelf(self.prefetch_workers)
             self._clear_shelf = weakref.finalize(self, self._shelf.stop)
         shelf = self._shelf

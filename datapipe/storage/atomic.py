@@ -1,11 +1,13 @@
 """Files that appear whole or not at all."""
 
 import os
+import uuid
 from pathlib import Path
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    # Ranks on several machines may write at once, so each has a draft of its own.
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         with open(draft, "wb") as file:
             file.write(data)

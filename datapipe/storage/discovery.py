@@ -138,6 +138,9 @@ def _in_folder(
         ]
         if markers and extensions:
             matches += _unnamed_stores([child for child, is_folder in entries if is_folder], extensions, markers)
+            names = {match.name for match in matches}
+            if twins := sorted(name for name in names if f"{name}.zip" in names):
+                raise DataError(f"{folder}: {twins[0]} is also there zipped, and would count twice. Pass file_pattern.")
         wanted = f"ends in {' or '.join(extensions)}" if extensions else "can be read"
     if not matches:
         held = listing(sorted(child.name for child, _ in folder.children()), 8)

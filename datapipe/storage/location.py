@@ -1,5 +1,6 @@
 """The interface between formats and storage. A format that reads through it works on disks and on URLs alike."""
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import IO, Any
@@ -96,3 +97,30 @@ class Blob(ABC):
                 f"{self.location}: bytes {start} to {stop} are needed, but the file has {self.size}. "
                 "It is truncated or damaged: copy or write it again."
             )
+
+
+class BlobFile(io.RawIOBase):
+    """A blob as a raw file, so that the buffer around it sets the size of each request."""
+
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._position = blob, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._blob.size)[whence]
+        if position < 0:
+            raise OSError(f"{self._blob.location}: there is no position {position}.")  # zipfile expects this type.
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._blob.size - self._position))
+        if count:
+            buffer[:count] = self._blob.read(self._position, self._position + count)
+        self._position += count
+        return count

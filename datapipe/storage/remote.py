@@ -3,7 +3,6 @@
 import copy
 import fnmatch
 import functools
-import io
 import re
 import warnings
 from collections import deque
@@ -18,7 +17,7 @@ from datapipe.limits import check_tree
 from datapipe.locks import ProcessLock
 from datapipe.storage.clients import Version
 from datapipe.storage.handles import DECODED, Handle
-from datapipe.storage.location import Blob, Location, Piece
+from datapipe.storage.location import Blob, BlobFile, Location, Piece
 from datapipe.storage.transfers import REQUEST_BYTES, Transfers, cut
 from datapipe.storage.urls import Url
 
@@ -208,28 +207,16 @@ class RemoteBlob(Blob):
         self._whole.close()
 
 
-class _RemoteFile(io.RawIOBase):
+class _RemoteFile(BlobFile):
     """Reads ahead a little after a jump, and twice as far each time that reading carries on from the last window."""
 
     def __init__(self, blob: RemoteBlob) -> None:
-        self._blob, self._position, self._ahead = blob, 0, _LEAST_READ_AHEAD
+        super().__init__(blob)
+        self._ahead = _LEAST_READ_AHEAD
         self._windows = deque([(0, blob._head)], _KEPT_WINDOWS)
 
     def __repr__(self) -> str:
         return str(self._blob.location)  # h5py takes this for the file's name.
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._blob.size)[whence]
-        if position < 0:
-            raise OSError(f"{self._blob.location}: there is no position {position}.")  # zipfile expects this type.
-        self._position = position
-        return position
 
     def readall(self) -> bytes:
         return self.read(max(0, self._blob.size - self._position)) or b""
