@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from datapipe.backends.dali_runtime import feedable
+from datapipe.backends.dali_runtime import contexts, feedable, load_dali
 from datapipe.errors import DataError, listing
 from datapipe.keys import check_field, flatten, name_of, names_of
 from datapipe.loader import DataLoader
@@ -96,6 +96,7 @@ class DaliSource:
             raise DataError("nodes.Reader: pad_last_batch would repeat samples. Leave it out: the last batch is short.")
         if isinstance(names, dict):
             raise DataError(f"output_names must list a name for each output of a DALI reader, not {names!r}.")
+        load_dali()  # For its guard against forks.
         self._kind, self._batch_size, self._dynamic = kind, batch_size, require(DYNAMIC, "dali")
         self._seed = integer("seed", options.pop("seed", 0), 0)
         self._options = {"enable_checkpointing": True, "max_batch_size": batch_size or 1} | options
@@ -150,6 +151,7 @@ class DaliSource:
         return self._identity() | {"done": self._done, "checkpoint": self._checkpoint if self._done else None}
 
     def _read(self) -> Any:
+        contexts.add(self._dynamic.EvalContext.current())
         # DALI's generator leaves a context open on the thread that runs it, so none may outlive the call.
         with closing(self._reader.next_epoch(batch_size=self._batch_size)) as outputs:
             found = next(outputs)

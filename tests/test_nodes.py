@@ -1,3 +1,4 @@
+import gc
 import json
 
 import numpy as np
@@ -130,3 +131,13 @@ def test_a_mapper_neither_ends_an_epoch_nor_misses_a_key_silently():
         next(nodes.DictMapper(source, lambda _: next(iter(())), "id"))
     with pytest.raises(dp.DataError, match="'data' is not a field"):
         next(nodes.DictMapper(source, abs))
+
+
+def test_workers_can_be_forked_beside_a_live_dali_graph_and_a_discarded_one(ndd, files):
+    live, discarded = (graph(nodes.Reader(ndd.readers.File, batch_size=1, **files)) for _ in range(2))
+    next(iter(live))
+    list(discarded)
+    del discarded
+    options = {"backend": dp.TorchLoader("fork"), "num_workers": 1, "timeout": 20}
+    with dp.DataLoader(Counting(), 5, collate_fn=lambda samples: gc.collect() * 0 + len(samples), **options) as loader:
+        assert list(loader) == [5, 5]

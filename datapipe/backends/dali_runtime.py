@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import os
 import re
 import threading
@@ -25,7 +26,10 @@ _AT_ONCE = 2
 _KEPT = 16
 _EXIT_SECONDS = 2.0
 _runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
+contexts: "weakref.WeakSet[Any]" = weakref.WeakSet()
+"""The dynamic mode's contexts. Each belongs to a thread, and a fork destroys what other threads own."""
 _inherited: list[Any] = []
+_forking: list[Any] = []
 _exiting = threading.Event()
 
 
@@ -42,7 +46,9 @@ def load_dali() -> Any:
 @functools.cache
 def _register_hooks() -> None:
     atexit.register(_let_runs_end)  # After DALI's own hook, so that it is called before it.
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(
+        before=lambda: _forking.extend(contexts), after_in_parent=_forking.clear, after_in_child=_disown
+    )
 
 
 def _let_runs_end() -> None:
@@ -56,6 +62,8 @@ def _let_runs_end() -> None:
 
 def _disown() -> None:
     """A forked child lacks the pipelines' threads, so it would hang if it ran one or destroyed one."""
+    gc.freeze()  # Some may be garbage that the parent has yet to collect.
+    _inherited.extend(_forking)
     for runner in _runners:
         _inherited.append(runner._idle)
         runner._reset()
