@@ -73,11 +73,11 @@ class MapDatasetReader(_Foreign, Reader):
     def _load_sample(self, index: int) -> Any:
         return self._split(self.dataset[index])[0]
 
-    def _assemble(self, key: SampleKey) -> Sample:
+    def _assemble_keyed(self, key: SampleKey) -> Sample:
         data, metadata = self._split(copied(self.dataset[key.sample]))
         return data, metadata | {"index": key.sample}
 
-    def _origin(self, index: int) -> str:
+    def _origin_of(self, index: int) -> str:
         return type(self.dataset).__name__
 
     def set_epoch(self, epoch: int) -> None:
@@ -101,5 +101,5 @@ class IterableDatasetReader(_Foreign, StreamReader):
                 worker._worker_info = info
             yield item
 
-    def _decode(self, item: Any, key: SampleKey) -> Any:
+    def _decode_item(self, item: Any, key: SampleKey) -> Any:
         return self._split(item)

@@ -177,7 +177,7 @@ def convert(
         if shared and torch.distributed.get_rank():
             return
     reader = resolve("readers", "shards")(folder)
-    say(f"Wrote {_counted(len(reader), 'sample')} in {_counted(len(reader._locations), 'shard')} to {folder}")
+    say(f"Wrote {_counted(len(reader), 'sample')} in {_counted(len(reader._source_locations), 'shard')} to {folder}")
 
 
 app.command()(bench)

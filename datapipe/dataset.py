@@ -95,21 +95,21 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Sample:
         reader = self._indexed
-        key = reader._key(index)
+        key = reader._key_for(index)
         with globals_restored() if reader._runs_user_code else nullcontext():
             if reader._runs_user_code:
                 seed_globals(key.bits("globals reader"))
-            data, metadata = reader._read(key)
+            data, metadata = reader._read_keyed(key)
         return self._finish(data, key), metadata
 
     def __iter__(self) -> Iterator[Sample]:
         reader = self.reader
         if not isinstance(reader, Reader):
-            for item, key in reader._items(Share(), shuffle=False):
-                data, metadata = reader._sample(item, key)
+            for item, key in reader._keyed_items(Share(), shuffle=False):
+                data, metadata = reader._sample_keyed(item, key)
                 yield self._finish(data, key), metadata
             return
-        yield from reader._each(self.__getitem__, len(self))
+        yield from reader._each_sample(self.__getitem__, len(self))
 
     def _finish(self, data: Any, key: SampleKey) -> Any:
         host = self._host_stage

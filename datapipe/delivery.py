@@ -1,7 +1,7 @@
 """From a backend's results to the batches that the training loop gets."""
 
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, MutableMapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from time import perf_counter
@@ -64,7 +64,8 @@ def _ahead(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
 class Courier:
     """Runs the device stage, enforces the limit on failures and keeps the statistics."""
 
-    def __init__(self, dataset: Dataset, max_failures: int, stream_workers: int | None) -> None:
+    def __init__(self, dataset: Dataset, max_failures: int, stream_workers: int | None, mask_key: str | None) -> None:
+        self._mask_key = mask_key
         self._dataset, self._stage = dataset, dataset._device_stage
         self._max_failures, self._stream_workers = max_failures, stream_workers
         on_gpu = dataset.device is not None and dataset.device.type == "cuda"
@@ -126,7 +127,10 @@ class Courier:
         start = perf_counter()
         data = self._dataset._moved(loaded.data)
         middle = perf_counter()
+        mask = data[self._mask_key] if self._mask_key else None
         loaded.data = self._dataset._batch_transformed(data, loaded.keys, self._stage)
+        if mask is not None and isinstance(loaded.data, MutableMapping):
+            loaded.data[self._mask_key] = mask  # A transform that keeps only some fields would drop it.
         loaded.transform_seconds += perf_counter() - middle
         return middle - start
 

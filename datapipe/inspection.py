@@ -26,7 +26,7 @@ def describe_reader(reader: Reader | StreamReader, index: int = 0) -> dict[str, 
     """Plain JSON about the data, with the shapes and the metadata of one sample."""
     report = {
         "reader": type(reader).__name__,
-        "files": len(reader._locations),
+        "files": len(reader._source_locations),
         "samples": len(reader) if isinstance(reader, Reader) else None,
         "reading": None,
     }
@@ -59,4 +59,9 @@ def _describe_arrays(reader: ArrayReader, index: int) -> dict[str, Any]:
     fields |= {cut.mask: {"shape": [cut.size], "dtype": "bool"} for cut in layout.cuts if cut.mask}
     unchosen = {name: "not among the chosen fields" for name in layout.contents.stored if name not in layout.fields}
     left_out = dict(sorted((layout.contents.left_out | unchosen).items()))
-    return {"reading": str(reading), "fields": fields, "metadata": reader._metadata(index), "left_out": left_out}
+    return {
+        "reading": str(reading),
+        "fields": fields,
+        "metadata": reader._indexed_metadata(index),
+        "left_out": left_out,
+    }

@@ -11,6 +11,7 @@ import torch
 
 from datapipe.collate import collate, unstack
 from datapipe.dataset import Dataset
+from datapipe.device import pinned
 from datapipe.errors import DataError, SampleError, ShapeError, describe, listing
 from datapipe.memory import Memory
 from datapipe.plan import Task
@@ -68,6 +69,8 @@ class Job:
             loaded.read_seconds = perf_counter() - start
             if loaded.keys is not None:
                 self._finish(loaded, loaded.keys, samples, task.padding if isinstance(task, Task) else 0, seed)
+                if self.memory.pinned:  # pragma: no cover - needs CUDA
+                    loaded.data = pinned(loaded.data)  # What transforms or a collate_fn made is not pinned yet.
             return loaded
 
     def release(self) -> None:
@@ -81,10 +84,10 @@ class Job:
         try:
             if seed and self._user_reader:
                 seed_globals(keys[0].bits("globals reader"))
-            loaded.data = reader._read_batch(keys, self.memory)
+            loaded.data = reader._read_keyed_batch(keys, self.memory)
             if loaded.data is not None:
                 if self.with_metadata or self.collate_fn is not None:
-                    loaded.metadata = [reader._read_metadata(key) for key in keys]
+                    loaded.metadata = [reader._read_keyed_metadata(key) for key in keys]
                 return loaded, None
         except Exception as error:
             failure = describe(error)  # Reading the samples one by one shows which is at fault.
@@ -97,12 +100,12 @@ class Job:
         def attempt(key: SampleKey) -> Sample:
             if seed and self._user_reader:
                 seed_globals(key.bits("globals reader"))
-            return reader._read(key)
+            return reader._read_keyed(key)
 
         try:
             return attempt(key)
         except Exception as error:
-            failure = reader._failure(key.sample, error)
+            failure = reader._sample_failure(key.sample, error)
             failure.__cause__ = error
         for tried in range(_SUBSTITUTES_TRIED if self.replace and len(reader) > 1 else 0):
             bits = key.bits(f"substitute {tried}")
@@ -127,7 +130,7 @@ class Job:
         if playhead is None or playhead.part != task.part or playhead.next_batch > task.batch:
             playhead = Playhead(reader, task.part, seed and self._user_reader)
         while playhead.next_batch <= task.batch:
-            with nullcontext() if reader.thread_safe else reader._lock:
+            with nullcontext() if reader.thread_safe else reader._turn_lock:
                 items = playhead.take()
         self._playheads[task.part.part] = playhead
         if not items:
@@ -136,8 +139,8 @@ class Job:
             seed_globals(items[0][1].bits("globals reader"))
         # A batch may reach into the next pass, which its keys must not be mistaken for.
         keys = [key._replace(epoch=0, occurrence=key.epoch) for _, key in items]
-        with nullcontext() if reader.thread_safe else reader._lock:
-            return Loaded(BatchKeys.of(keys)), [reader._sample(item, key) for item, key in items]
+        with nullcontext() if reader.thread_safe else reader._turn_lock:
+            return Loaded(BatchKeys.of(keys)), [reader._sample_keyed(item, key) for item, key in items]
 
     def _finish(self, loaded: Loaded, keys: BatchKeys, samples: list[Sample] | None, padding: int, seed: bool) -> None:
         start = perf_counter()
@@ -184,7 +187,9 @@ class Job:
 
     def _naming(self, keys: BatchKeys | Sequence[SampleKey]) -> str:
         indices, reader = [key.sample for key in keys], self.reader
-        origins = dict.fromkeys(map(reader._origin, indices)) if isinstance(reader, Reader) else [type(reader).__name__]
+        origins = (
+            dict.fromkeys(map(reader._origin_of, indices)) if isinstance(reader, Reader) else [type(reader).__name__]
+        )
         return f"sample{'s' * (len(indices) > 1)} {listing(indices, 8)} from {listing(origins, 4)}"
 
     @staticmethod

@@ -100,9 +100,11 @@ class DataLoader:
         self._choices = (backend, shuffle, sampler)
         self._open(batching)
         stream_workers = self._plan.workers if isinstance(self._plan, StreamPlan) else None
-        self._courier = Courier(self.dataset, integer("max_failures", max_failures, 0), stream_workers)
+        self._courier = Courier(self.dataset, integer("max_failures", max_failures, 0), stream_workers, mask_key)
         self._run: Generator[Any, None, None] | None = None
         self._restored: Cursor | None = None
+        self._begun: Cursor | None = None
+        """The restored position, if the latest iteration started from it."""
         self._next: Cursor | None = None
         self._lag: int | None = None
         """How far a trainer's count of epochs is ahead of this loader's."""
@@ -158,6 +160,8 @@ class DataLoader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch: from the restored position if it lies in it, or else from its start."""
         epoch, restored = integer("epoch", epoch, 0), self._restored
+        if restored is None and self._begun is not None and epoch == self._begun.epoch == self.epoch:
+            restored = self._restored = self._begun  # Looking at a batch must not lose the restored position.
         if restored is not None and epoch == restored.epoch:
             return self._go_to(restored)
         if restored is not None and not (restored.finished and epoch == restored.epoch + 1):
@@ -179,7 +183,7 @@ class DataLoader:
         self._follow_ranks()
         self._end_run()
         cursor = self._restored = self._plan.restore(plain(state))
-        self._lag = None
+        self._lag = self._begun = None
         self._go_to(cursor)
         if cursor.finished:
             self._next = None
@@ -200,6 +204,7 @@ class DataLoader:
         self._follow_ranks()
         self._end_run()
         cursor = self._next or self._plan.start(self._place[0].epoch + 1)
+        self._begun = cursor if cursor == self._restored else None
         self._next, self._restored, self._place = None, None, (cursor, 0)
         if cursor.finished:
             return
@@ -232,7 +237,7 @@ class DataLoader:
         self._end_run()
         self.backend.close()
         self._job.release()
-        self.dataset.reader.close() if self._owns_reader else self.dataset.reader._release()
+        self.dataset.reader.close() if self._owns_reader else self.dataset.reader._release_handles()
 
     def __enter__(self) -> Self:
         return self
@@ -272,8 +277,8 @@ def _indexed_plan(reader: Reader, batching: Batching, shuffle: Any, sampler: Any
         if shuffle is not False:
             raise DataError("sampler and shuffle both give an order. Pass one of them.")
     elif isinstance(shuffle, bool):
-        order = Sequential() if not shuffle else WindowShuffle() if reader._sharded else Shuffle()
+        order = Sequential() if not shuffle else WindowShuffle() if reader._reads_whole_shards else Shuffle()
     else:
         order = as_order(shuffle)
     order = backend.order(order, explicit=shuffle is not True)
-    return IndexedPlan(batching, Extent(len(reader), reader._blocks), order, adaptable=shuffle is True)
+    return IndexedPlan(batching, Extent(len(reader), reader._block_sizes), order, adaptable=shuffle is True)

@@ -87,29 +87,31 @@ class _Concatenation(Reader):
         return number, index - int(self._offsets[number])
 
     def _load_sample(self, index: int) -> TensorDict:
-        return self._assemble(self._key(index))[0]
+        return self._assemble_keyed(self._key_for(index))[0]
 
-    def _assemble(self, key: SampleKey) -> Sample:
+    def _assemble_keyed(self, key: SampleKey) -> Sample:
         number, index = self._find(key.sample)
         # Equal sample numbers in two datasets must not draw alike.
         inner = key._replace(sample=index, occurrence=key.bits("member") >> 1)
-        data, metadata = self._readers[number]._read(inner)
+        data, metadata = self._readers[number]._read_keyed(inner)
         return self._stages[number](data, [inner], seed=False), metadata | {"dataset_index": number}
 
     @property
-    def _blocks(self) -> np.ndarray:
-        return np.concatenate([[len(reader)] if reader._blocks is None else reader._blocks for reader in self._readers])
+    def _block_sizes(self) -> np.ndarray:
+        return np.concatenate(
+            [[len(reader)] if reader._block_sizes is None else reader._block_sizes for reader in self._readers]
+        )
 
     @property
-    def _trajectories(self) -> np.ndarray | None:
-        sizes = [reader._trajectories for reader in self._readers]
+    def _trajectory_sizes(self) -> np.ndarray | None:
+        sizes = [reader._trajectory_sizes for reader in self._readers]
         if all(own is None for own in sizes):
             return None
         pairs = zip(self._readers, sizes, strict=True)
         return np.concatenate([np.ones(len(reader), np.int64) if own is None else own for reader, own in pairs])
 
     def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        if self._trajectories is None:
+        if self._trajectory_sizes is None:
             return None
         spans = np.empty((2, len(indices)), np.int64)
         for number, reader in enumerate(self._readers):
@@ -120,23 +122,23 @@ class _Concatenation(Reader):
         return spans[0], spans[1]
 
     @property
-    def _locations(self) -> list[Location]:
-        return [location for reader in self._readers for location in reader._locations]
+    def _source_locations(self) -> list[Location]:
+        return [location for reader in self._readers for location in reader._source_locations]
 
     @property
     def _runs_user_code(self) -> bool:
         return any(reader._runs_user_code for reader in self._readers) or any(s.runs_user_code for s in self._stages)
 
-    def _origin(self, index: int) -> str:
+    def _origin_of(self, index: int) -> str:
         number, index = self._find(index)
-        return self._readers[number]._origin(index)
+        return self._readers[number]._origin_of(index)
 
     def _for_collate_fn(self, sample: Sample) -> Any:
         return self._readers[sample[1]["dataset_index"]]._for_collate_fn(sample)
 
-    def _release(self) -> None:
+    def _release_handles(self) -> None:
         for reader in self._readers:
-            reader._release()
+            reader._release_handles()
 
     def close(self) -> None:
         for reader in self._readers:

@@ -47,23 +47,26 @@ class Reader(BaseNode):
         size = None if batch_size is None else integer("batch_size", batch_size)
         kind = DaliSource if is_dali_reader(source) else LoaderSource
         self._source = kind(source, size, plain(output_names), {name: plain(value) for name, value in options.items()})
-        self._epoch, self._begun = 0, False
+        self._keyed_epoch, self._begun = 0, False
         # A Prefetcher that is reset waits only half a second for its old thread, which may still be in `next`.
-        self._lock = threading.RLock()
+        self._turn_lock = threading.RLock()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next `reset()` start this epoch. Call it between epochs."""
-        with self._lock:
-            self._epoch, self._begun = integer("epoch", epoch, 0), False
+        with self._turn_lock:
+            self._keyed_epoch, self._begun = integer("epoch", epoch, 0), False
 
     def reset(self, initial_state: dict[str, Any] | None = None) -> None:
-        with self._lock:
+        with self._turn_lock:
             if initial_state is None:
-                self._epoch, self._begun = self._epoch + self._begun, False
-                self._source.start(self._epoch, None)
+                self._keyed_epoch, self._begun = self._keyed_epoch + self._begun, False
+                self._source.start(self._keyed_epoch, None)
             elif isinstance(initial_state, Mapping) and initial_state.keys() == {"epoch", "begun", "place"}:
                 self._source.start(integer("The state's epoch", initial_state["epoch"], 0), initial_state["place"])
-                self._epoch, self._begun = initial_state["epoch"], flag("The state's begun", initial_state["begun"])
+                self._keyed_epoch, self._begun = (
+                    initial_state["epoch"],
+                    flag("The state's begun", initial_state["begun"]),
+                )
             else:
                 raise DataError(
                     f"{initial_state!r:.80} is not the state of a datapipe.nodes.Reader. DALI's own DictMapper and "
@@ -72,22 +75,22 @@ class Reader(BaseNode):
             super().reset(initial_state)
 
     def next(self) -> dict[str, Any]:
-        with self._lock:
+        with self._turn_lock:
             self._begun = True
             return self._source.next()
 
     def get_state(self) -> dict[str, Any]:
-        with self._lock:
-            return {"epoch": self._epoch, "begun": self._begun, "place": self._source.place()}
+        with self._turn_lock:
+            return {"epoch": self._keyed_epoch, "begun": self._begun, "place": self._source.place()}
 
     def get_metadata(self) -> dict[str, Any]:
         """The entries that DALI's readers give: "epoch_size", "number_of_shards", "shard_id" and so on."""
-        with self._lock:
+        with self._turn_lock:
             return self._source.metadata()
 
     def close(self) -> None:
         """Stop the workers. `reset` starts them again."""
-        with self._lock:
+        with self._turn_lock:
             self._source.close()
 
 

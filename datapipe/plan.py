@@ -1,6 +1,8 @@
 """The plan: which samples, with which random keys, a rank loads at each step. It does no I/O."""
 
 import dataclasses
+import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -119,6 +121,9 @@ class IndexedPlan(Plan):
                 "Lower batch_size, or pass drop_last=False."
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_lookups": {}}
+
     def __len__(self) -> int:
         return self._steps(self.start(0))
 
@@ -190,6 +195,14 @@ class IndexedPlan(Plan):
             self.order = before
             raise
         self._lookups = {}
+        lanes, ranks = getattr(self.order, "lanes", None), self.batching.world_size
+        if lanes and lanes % ranks:
+            warnings.warn(
+                f"The saved order has {lanes} lanes, which {ranks} ranks can't divide. The samples stay exact, but "
+                f"each shard is read {ranks // math.gcd(lanes, ranks)} times. Start runs with "
+                "WindowShuffle(lanes=...) at the largest number of ranks.",
+                stacklevel=3,
+            )
         if self._endless:
             cursor = cursor._replace(stop=cursor.position + self._steps(cursor) * self._stride)
             self._origin = (cursor.epoch + 1, cursor.stop)

@@ -73,9 +73,9 @@ class Reader(BaseReader, ABC):
         coordinated_subsampling: One group, or a list of independent groups, of fields that get the same random rows.
     """
 
-    _seed = 0
-    _epoch = 0
-    _sharded = False
+    _keyed_seed = 0
+    _keyed_epoch = 0
+    _reads_whole_shards = False
     """Whether whole blocks are the cheap unit to read, so that `shuffle=True` means a window shuffle."""
     _fresh_samples = False
     """Whether nothing else refers to the arrays that `_load_sample` returns, so that they need no copy."""
@@ -109,8 +109,8 @@ class Reader(BaseReader, ABC):
     def _get_field_names(self) -> list[str]:
         if not len(self):
             return []
-        key = self._key(0)
-        with self._turn(), Scope([key], "reader", self):
+        key = self._key_for(0)
+        with self._take_turn(), Scope([key], "reader", self):
             return list(flatten(self._as_sample(self._load_sample(0), key, copy=False)[0]))
 
     def _get_sample_metadata(self, index: int) -> Metadata:
@@ -119,24 +119,24 @@ class Reader(BaseReader, ABC):
     def set_generator(self, generator: torch.Generator) -> None:
         """Key the draws of `reader[i]` on this generator's seed. A loader uses its own seed."""
         if current_scope() is None:
-            self._seed = generator.initial_seed()
+            self._keyed_seed = generator.initial_seed()
 
     def set_epoch(self, epoch: int) -> None:
         """Key the draws of `reader[i]` on this epoch. A loader uses its own epoch."""
         if current_scope() is None:
-            self._epoch, self._announced = integer("epoch", epoch, 0), None
+            self._keyed_epoch, self._announced = integer("epoch", epoch, 0), None
 
     @property
     def field_names(self) -> list[str]:
         return self._get_field_names()
 
     @property
-    def _blocks(self) -> np.ndarray | None:
+    def _block_sizes(self) -> np.ndarray | None:
         """The number of samples in each shard or file, if they are stored that way."""
         return None
 
     @property
-    def _trajectories(self) -> np.ndarray | None:
+    def _trajectory_sizes(self) -> np.ndarray | None:
         """The number of samples in each trajectory, if samples are overlapping windows of them."""
         return None
 
@@ -144,8 +144,8 @@ class Reader(BaseReader, ABC):
         """For windows: the first time step of each within its trajectory, and the step after its last."""
         return None
 
-    def _shards(self, indices: np.ndarray) -> Collection[Any]:
-        """If the reader is `_sharded`, the shards that hold these samples. Each has `hold()` and `drop()`."""
+    def _shards_holding(self, indices: np.ndarray) -> Collection[Any]:
+        """With `_reads_whole_shards`: the shards that hold these samples. Each has `hold()` and `drop()`."""
         return ()
 
     @property
@@ -153,45 +153,45 @@ class Reader(BaseReader, ABC):
         """What to add to an error about samples that differ in shape."""
         return ""
 
-    def _origin(self, index: int) -> str:
+    def _origin_of(self, index: int) -> str:
         """Where a sample comes from, for messages."""
         return type(self).__name__
 
     def __getitem__(self, index: int) -> Sample:
-        key = self._key(index)
+        key = self._key_for(index)
         scope = current_scope()
         if scope is not None and scope.owner is self and scope.keys[0] == key:
-            return self._assemble(key)  # A subclass's `__getitem__` has called this one.
-        data, metadata = self._read(key, self._assemble)
+            return self._assemble_keyed(key)  # A subclass's `__getitem__` has called this one.
+        data, metadata = self._read_keyed(key, self._assemble_keyed)
         return (data.pin_memory() if scope is None and self.pin_memory and can_pin(self) else data), metadata
 
     def __iter__(self) -> Iterator[Sample]:
-        return self._each(self.__getitem__, len(self))
+        return self._each_sample(self.__getitem__, len(self))
 
-    def _each(self, get: Callable[[int], Sample], count: int) -> Iterator[Sample]:
+    def _each_sample(self, get: Callable[[int], Sample], count: int) -> Iterator[Sample]:
         for index in range(count):
             try:
                 sample = get(index)
             except Exception as error:
-                raise self._failure(index, error) from error
+                raise self._sample_failure(index, error) from error
             yield sample
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(len={len(self)}, pin_memory={self.pin_memory})"
 
-    def _failure(self, index: int, error: BaseException) -> SampleError:
-        origin = self._origin(index)
+    def _sample_failure(self, index: int, error: BaseException) -> SampleError:
+        origin = self._origin_of(index)
         cause = describe(error).removeprefix(f"{origin}: ")
         return SampleError(f"Could not load sample {index} from {origin}: {cause}")
 
-    def _key(self, index: int) -> SampleKey:
+    def _key_for(self, index: int) -> SampleKey:
         index, size = operator.index(index), len(self)
         if not -size <= index < size:
             raise IndexError(f"Index {index} is out of range for {type(self).__name__} with {size} samples.")
         index %= size
         scope = current_scope()
         if scope is None:
-            return SampleKey(self._seed, self._epoch, index)
+            return SampleKey(self._keyed_seed, self._keyed_epoch, index)
         outer = scope.keys[0]
         if scope.owner is self and outer.sample == index:
             return outer
@@ -202,23 +202,23 @@ class Reader(BaseReader, ABC):
     def _current_key(self) -> SampleKey:
         """The key of the sample that `_load_sample` is loading."""
         scope = current_scope()
-        return scope.keys[0] if scope else SampleKey(self._seed, self._epoch, 0)
+        return scope.keys[0] if scope else SampleKey(self._keyed_seed, self._keyed_epoch, 0)
 
-    def _turn(self) -> AbstractContextManager[Any]:
+    def _take_turn(self) -> AbstractContextManager[Any]:
         # A kept generator is shared state, even in a reader that is otherwise thread-safe.
-        return _NO_LOCK if self.thread_safe and not self._keeps_generator else self._lock
+        return _NO_LOCK if self.thread_safe and not self._keeps_generator else self._turn_lock
 
-    def _read(self, key: SampleKey, load: Callable[[SampleKey], Any] | None = None) -> Any:
+    def _read_keyed(self, key: SampleKey, load: Callable[[SampleKey], Any] | None = None) -> Any:
         """The sample for `key`, as a loader gets it."""
-        with self._turn(), Scope([key], "reader", self):
+        with self._take_turn(), Scope([key], "reader", self):
             self._call_hooks(key)
             if load is None and type(self).__getitem__ is not Reader.__getitem__:
                 return self[key.sample]
-            return (load or self._assemble)(key)
+            return (load or self._assemble_keyed)(key)
 
     def _call_hooks(self, key: SampleKey) -> None:
         if self._keeps_epoch and self._announced != key[:2]:
-            with self._lock:
+            with self._turn_lock:
                 if self._announced != key[:2]:
                     self._hand_generator(key.seed)
                     self.set_epoch(key.epoch)
@@ -231,26 +231,26 @@ class Reader(BaseReader, ABC):
             self._handed = torch.Generator()
         self.set_generator(self._handed.manual_seed(seed))
 
-    def _assemble(self, key: SampleKey) -> Sample:
+    def _assemble_keyed(self, key: SampleKey) -> Sample:
         values = self._load_sample(key.sample)
         data, text = self._as_sample(values, key, copy=not self._fresh_samples)
-        return data, text | self._metadata(key.sample)
+        return data, text | self._indexed_metadata(key.sample)
 
-    def _metadata(self, index: int) -> Metadata:
+    def _indexed_metadata(self, index: int) -> Metadata:
         given = self._get_sample_metadata(index)
         metadata = dict(given) if self._fresh_samples else copied(dict(given))
         if self.include_index_in_metadata:
             metadata["index"] = index
         return metadata
 
-    def _read_batch(self, keys: BatchKeys, memory: Memory) -> TensorDict | None:
+    def _read_keyed_batch(self, keys: BatchKeys, memory: Memory) -> TensorDict | None:
         """The stacked samples for `keys`, if the reader can load them at once."""
         if type(self)._load_batch is Reader._load_batch or self._keeps_generator:
             return None
-        if self._subsampling and not self._supports_coordinated_subsampling:
+        if self._subsampling_groups and not self._supports_coordinated_subsampling:
             return None
         request = BatchRequest(keys, memory)
-        with self._turn(), Scope(keys, "reader", self):
+        with self._take_turn(), Scope(keys, "reader", self):
             if self._keeps_epoch:
                 self._call_hooks(keys[0])
             values = self._load_batch(request)
@@ -262,7 +262,7 @@ class Reader(BaseReader, ABC):
                 raise DataError(f"_load_batch gave {name!r} the shape {tuple(field.shape)} for {len(keys)} samples.")
         return nest(fields, (len(keys),))
 
-    def _read_metadata(self, key: SampleKey) -> Metadata:
+    def _read_keyed_metadata(self, key: SampleKey) -> Metadata:
         """The metadata of a sample that was loaded as part of a whole batch."""
-        with self._turn(), Scope([key], "reader", self):
-            return self._metadata(key.sample)
+        with self._take_turn(), Scope([key], "reader", self):
+            return self._indexed_metadata(key.sample)

@@ -49,12 +49,12 @@ class BaseReader(Draws):
     pin_memory = False
     include_index_in_metadata = True
     _subsampling_as_given: Any = None
-    _subsampling: tuple[Subsampling, ...] = ()
-    _lock: ProcessLock
+    _subsampling_groups: tuple[Subsampling, ...] = ()
+    _turn_lock: ProcessLock
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         reader = super().__new__(cls)
-        reader._lock = ProcessLock()
+        reader._turn_lock = ProcessLock()
         return reader
 
     def __init__(
@@ -70,7 +70,7 @@ class BaseReader(Draws):
 
     @_coordinated_subsampling_config.setter
     def _coordinated_subsampling_config(self, config: Any) -> None:
-        self._subsampling_as_given, self._subsampling = plain(config), as_groups(config)
+        self._subsampling_as_given, self._subsampling_groups = plain(config), as_groups(config)
 
     @property
     def _supports_coordinated_subsampling(self) -> bool:
@@ -78,7 +78,7 @@ class BaseReader(Draws):
         return False
 
     @property
-    def _locations(self) -> Sequence[Location]:
+    def _source_locations(self) -> Sequence[Location]:
         """The files or stores that the samples come from, as far as is known."""
         return ()
 
@@ -98,7 +98,7 @@ class BaseReader(Draws):
                 loaded[name] = as_tensor(value, name)
         fields = dict(loaded)
         if not self._supports_coordinated_subsampling:
-            subsample(fields, self._subsampling, key)
+            subsample(fields, self._subsampling_groups, key)
         if copy:
             # The values may be views of the reader's own arrays, which an in-place transform must not reach.
             for name, value in loaded.items():
@@ -108,9 +108,9 @@ class BaseReader(Draws):
 
     def close(self) -> None:
         """Release open handles. Built-in readers reopen them on demand."""
-        self._release()
+        self._release_handles()
 
-    def _release(self) -> None:
+    def _release_handles(self) -> None:
         """Close whatever a later load would open again. A loader calls this when it is closed."""
 
     def _for_collate_fn(self, sample: Sample) -> Any:

@@ -89,7 +89,7 @@ def write_shards(
         from_all_ranks(lambda: writer.write(done, rank, ranks, shown), ranks)
         from_all_ranks(lambda: None if rank else writer.finish(), ranks)
     finally:
-        job.reader._release()
+        job.reader._release_handles()
     return folder
 
 
@@ -188,7 +188,7 @@ class _Writer:
         job, folder = self._job, self._folder
         settings = (self._total, self._size, self._seed, self._shuffle, job.encoding, job.keep_metadata, job.transforms)
         # With `overwrite` in the recipe, only a run that was allowed to replace an index can resume beside one.
-        recipe = json.dumps([repr(settings), overwrite, fingerprint(job.reader._locations)]).encode()
+        recipe = json.dumps([repr(settings), overwrite, fingerprint(job.reader._source_locations)]).encode()
         resuming = (folder / _RECIPE).exists() and (folder / _RECIPE).read_bytes() == recipe
         notes = sorted(folder.glob(".shard-*.json")) if resuming else []
         entries = {int(note.stem.removeprefix(".shard-")): json.loads(note.read_bytes()) for note in notes}
@@ -199,9 +199,7 @@ class _Writer:
             job.release()
             resuming = again is not None and json.dumps(again[1]) == json.dumps(entries[number])
         if (folder / INDEX_NAME).exists() and not overwrite and not resuming:
-            raise FileExistsError(
-                f"{folder} already holds shards. Pass overwrite=True, or --overwrite, to replace them."
-            )
+            raise FileExistsError(f"{folder} already holds shards. To replace them, pass overwrite=True (--overwrite).")
         folder.mkdir(parents=True, exist_ok=True)
         if not resuming:
             for note in folder.glob(".shard-*.json"):

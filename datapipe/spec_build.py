@@ -93,7 +93,7 @@ class Splits:
         if spec.materialize.path is not None:
             self._parts = {name: materialized(spec, name, source, self.sharing) for name, source in sources.items()}
         for source in sources.values():
-            source.reader._release()
+            source.reader._release_handles()
 
     def __contains__(self, name: str) -> bool:
         return name in self._parts

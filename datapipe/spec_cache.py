@@ -124,7 +124,7 @@ def materialized(spec: "DataSpec", name: str, source: Source, sharing: int) -> t
             _log.info("Writing the %s split to %s.", name, folder)
             stored = Dataset(source.whole, transforms=source.transforms[:count], pin_memory=False)
             write_shards(stored, folder, num_workers=_workers(spec, source.whole), distributed=writers > 1, **options)
-    source.whole._release()
+    source.whole._release_handles()
     groups = None if source.whole is source.reader else source.config["coordinated_subsampling"]
     reader = open_reader(folder, format="shards", coordinated_subsampling=groups, pin_memory=source.reader.pin_memory)
     return reader, source.transforms[count:]

@@ -93,15 +93,15 @@ def probes(reader: Any, epoch: int = 0) -> list[tuple[Any, SampleKey]]:
     with globals_restored():
         seed_globals(epoch)
         if not isinstance(reader, Reader):
-            items = itertools.islice(reader._items(Share(number=epoch), shuffle=False), _PROBES)
-            return [(reader._sample(item, key)[0], key) for item, key in items]
+            items = itertools.islice(reader._keyed_items(Share(number=epoch), shuffle=False), _PROBES)
+            return [(reader._sample_keyed(item, key)[0], key) for item, key in items]
         indices = np.unique(np.linspace(0, len(reader) - 1, min(_PROBES, len(reader))).astype(int))
         found = []
         for key in (SampleKey(0, epoch, index) for index in indices.tolist()):
             try:
-                found.append((reader._read(key)[0], key))
+                found.append((reader._read_keyed(key)[0], key))
             except Exception as error:
-                raise reader._failure(key.sample, error) from error
+                raise reader._sample_failure(key.sample, error) from error
         return found
 
 
@@ -111,8 +111,8 @@ def contents(samples: Sequence[tuple[Any, SampleKey]]) -> str:
 
 def files(reader: Any, config: Mapping[str, Any]) -> Sequence[Location]:
     """The reader's files. A custom reader does not tell, so its `path` stands for them."""
-    if reader._locations or not is_path(path := config.get("path")) or isinstance(path, dict):
-        return reader._locations
+    if reader._source_locations or not is_path(path := config.get("path")) or isinstance(path, dict):
+        return reader._source_locations
     given = [locate(item, config.get("storage_options")) for item in (path if isinstance(path, list) else [path])]
     return [location for location in given if location.remote or location.kind() is not None]
 

@@ -40,14 +40,14 @@ def split(reader: Any, fractions: Mapping[str, Any], *, seed: int = 0, by: str =
         raise DataError(f"{type(reader).__name__} is a stream and can't be split. Give each split its own files.")
     if not isinstance(fractions, Mapping) or not fractions:
         raise DataError(f'fractions must be a dict such as {{"train": 0.8, "val": 0.2}}, not {fractions!r}.')
-    trajectories = reader._trajectories
+    trajectories = reader._trajectory_sizes
     if one_of("by", by, ("auto", "trajectory", "file", "time")) == "auto":
         by = "time" if trajectories is not None and len(trajectories) == 1 else "trajectory"
     if by == "time":
         chosen = _by_time(reader, fractions)
         advice = "Give it a larger share: a window must fit wholly inside it"
     else:
-        units = reader._blocks if by == "file" else trajectories
+        units = reader._block_sizes if by == "file" else trajectories
         if by == "file" and units is None:
             raise DataError(f'{type(reader).__name__} does not know its samples\' files. Leave out by="file".')
         # Those too short for a window are dealt out too, so that readers with other windows get the same deal.
@@ -87,7 +87,7 @@ def _by_time(reader: Reader, fractions: Mapping[str, Any]) -> list[np.ndarray]:
     if all(isinstance(value, list | tuple) for value in fractions.values()):
         bounds = _ranges(fractions)
     else:
-        sizes = np.array([len(reader)]) if reader._trajectories is None else reader._trajectories
+        sizes = np.array([len(reader)]) if reader._trajectory_sizes is None else reader._trajectory_sizes
         sizes = sizes[sizes > 0]
         ends = np.cumsum(sizes)
         low, high = np.repeat(first[ends - sizes], sizes), np.repeat(stop[ends - 1], sizes)
@@ -121,7 +121,7 @@ class Subset(Reader):
     def __init__(self, reader: Reader, indices: np.ndarray) -> None:
         super().__init__(pin_memory=reader.pin_memory, include_index_in_metadata=reader.include_index_in_metadata)
         self.reader, self.indices = reader, indices
-        self.thread_safe, self._sharded = reader.thread_safe, reader._sharded
+        self.thread_safe, self._reads_whole_shards = reader.thread_safe, reader._reads_whole_shards
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -130,16 +130,16 @@ class Subset(Reader):
         return key._replace(sample=int(self.indices[key.sample]))
 
     def _load_sample(self, index: int) -> TensorDict:
-        return self._assemble(self._key(index))[0]
+        return self._assemble_keyed(self._key_for(index))[0]
 
-    def _assemble(self, key: SampleKey) -> Sample:
-        return self.reader._read(self._inner(key))
+    def _assemble_keyed(self, key: SampleKey) -> Sample:
+        return self.reader._read_keyed(self._inner(key))
 
-    def _read_batch(self, keys: BatchKeys, memory: Memory) -> TensorDict | None:
-        return self.reader._read_batch(keys.at(self.indices[keys.indices]), memory)
+    def _read_keyed_batch(self, keys: BatchKeys, memory: Memory) -> TensorDict | None:
+        return self.reader._read_keyed_batch(keys.at(self.indices[keys.indices]), memory)
 
-    def _read_metadata(self, key: SampleKey) -> Metadata:
-        return self.reader._read_metadata(self._inner(key))
+    def _read_keyed_metadata(self, key: SampleKey) -> Metadata:
+        return self.reader._read_keyed_metadata(self._inner(key))
 
     def _get_field_names(self) -> list[str]:
         return self.reader.field_names
@@ -151,22 +151,22 @@ class Subset(Reader):
         return counts[counts > 0]
 
     @property
-    def _blocks(self) -> np.ndarray | None:
-        return self._regrouped(self.reader._blocks)
+    def _block_sizes(self) -> np.ndarray | None:
+        return self._regrouped(self.reader._block_sizes)
 
     @property
-    def _trajectories(self) -> np.ndarray | None:
-        return self._regrouped(self.reader._trajectories)
+    def _trajectory_sizes(self) -> np.ndarray | None:
+        return self._regrouped(self.reader._trajectory_sizes)
 
     def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         return self.reader._time_spans(self.indices[indices])
 
-    def _shards(self, indices: np.ndarray) -> Collection[Any]:
-        return self.reader._shards(self.indices[indices])
+    def _shards_holding(self, indices: np.ndarray) -> Collection[Any]:
+        return self.reader._shards_holding(self.indices[indices])
 
     @property
-    def _locations(self) -> Sequence[Location]:
-        return self.reader._locations
+    def _source_locations(self) -> Sequence[Location]:
+        return self.reader._source_locations
 
     @property
     def _runs_user_code(self) -> bool:
@@ -176,14 +176,14 @@ class Subset(Reader):
     def _shape_advice(self) -> str:
         return self.reader._shape_advice
 
-    def _origin(self, index: int) -> str:
-        return self.reader._origin(int(self.indices[index]))
+    def _origin_of(self, index: int) -> str:
+        return self.reader._origin_of(int(self.indices[index]))
 
     def _for_collate_fn(self, sample: Sample) -> Any:
         return self.reader._for_collate_fn(sample)
 
-    def _release(self) -> None:
-        self.reader._release()
+    def _release_handles(self) -> None:
+        self.reader._release_handles()
 
     def close(self) -> None:
         self.reader.close()

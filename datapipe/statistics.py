@@ -93,7 +93,7 @@ def _finished(name: str, moments: _Moments) -> FieldStats:
 def _padded_groups(reader: Any) -> list[Subsampling]:
     """The groups that a reader pads, or the readers within it do, as in a split or a MultiDataset."""
     inner = [reader.reader] if hasattr(reader, "reader") else getattr(reader, "_readers", [])
-    own = [group for group in getattr(reader, "_subsampling", ()) if group.if_short == "pad"]
+    own = [group for group in getattr(reader, "_subsampling_groups", ()) if group.if_short == "pad"]
     return own + [group for part in inner for group in _padded_groups(part)]
 
 
@@ -104,7 +104,7 @@ class _Summarize:
         self.keys = None if keys is None else required("compute_stats: keys", keys)
         axes = by_name(channel_axis) if isinstance(channel_axis, Mapping) else {"": channel_axis}
         self.axes = {name: axis if axis is None else whole("channel_axis", axis) for name, axis in axes.items()}
-        self.padded, self.windowed = _padded_groups(reader), getattr(reader, "_trajectories", None) is not None
+        self.padded, self.windowed = _padded_groups(reader), getattr(reader, "_trajectory_sizes", None) is not None
         self.masks = {name: name_of(mask) for name, mask in by_name(masks or {}).items()}
 
     def __call__(self, samples: list[Any]) -> list[Summary]:

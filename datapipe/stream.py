@@ -53,32 +53,32 @@ class StreamReader(BaseReader, ABC):
         """
         return itertools.islice(self._iter_samples(), part, None, parts)
 
-    def _decode(self, item: Any, key: SampleKey) -> Any:
+    def _decode_item(self, item: Any, key: SampleKey) -> Any:
         """Turn what was yielded into a sample. Costly decoding belongs here: a resume skips it."""
         values, metadata = item if isinstance(item, tuple) else (item, {})
         data, text = self._as_sample(values, key)
         return data, text | dict(metadata)
 
-    def _sample(self, item: Any, key: SampleKey) -> Any:
+    def _sample_keyed(self, item: Any, key: SampleKey) -> Any:
         with Scope([key], "reader", self):
             try:
-                data, metadata = self._decode(item, key)
+                data, metadata = self._decode_item(item, key)
             except Exception as error:
-                raise self._failure(key.sample, error) from error
+                raise self._sample_failure(key.sample, error) from error
         if self.include_index_in_metadata:
             metadata["index"] = key.sample
         return data, metadata
 
-    def _failure(self, index: int, error: BaseException) -> SampleError:
+    def _sample_failure(self, index: int, error: BaseException) -> SampleError:
         return SampleError(f"Could not load sample {index} from {type(self).__name__}: {describe(error)}")
 
-    def _keep(self, item: Any) -> Any:
+    def _keep_item(self, item: Any) -> Any:
         """What to hold until the item is decoded: a copy, since a simulation may yield one array again and again."""
         return copied(item)
 
-    def _items(self, share: Share, shuffle: bool) -> Iterator[tuple[Any, SampleKey]]:
+    def _keyed_items(self, share: Share, shuffle: bool) -> Iterator[tuple[Any, SampleKey]]:
         """One part of one pass, undecoded."""
-        items = self._keyed(share, SampleKey(share.seed, share.number, 0).bits("stream") if shuffle else None)
+        items = self._keyed_source(share, SampleKey(share.seed, share.number, 0).bits("stream") if shuffle else None)
         if not shuffle:
             yield from items
             return
@@ -91,7 +91,7 @@ class StreamReader(BaseReader, ABC):
                 yield buffer.pop()
         yield from sorted(buffer, key=lambda item: item[1].bits("drain"))
 
-    def _keyed(self, share: Share, order: int | None) -> Iterator[Any]:
+    def _keyed_source(self, share: Share, order: int | None) -> Iterator[Any]:
         seed, number, part, parts, alone = share
         # Parts that each replay the whole stream must draw alike, or they would take shares of different shuffles.
         replayed = type(self)._iter_part is StreamReader._iter_part
@@ -107,15 +107,15 @@ class StreamReader(BaseReader, ABC):
                     item = next(items)
                     if index % parts != part:
                         continue
-                    item = self._keep(item)
+                    item = self._keep_item(item)
                 except StopIteration:
                     return
                 except Exception as error:
-                    raise self._failure(index, error) from error
+                    raise self._sample_failure(index, error) from error
             yield item, key
 
     def __iter__(self) -> Iterator[Sample]:
-        return itertools.starmap(self._sample, self._items(Share(), shuffle=False))
+        return itertools.starmap(self._sample_keyed, self._keyed_items(Share(), shuffle=False))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(pin_memory={self.pin_memory})"
@@ -193,7 +193,7 @@ class Playhead:
         batching, number, part, parts, shuffle = self.part
         for current in itertools.count() if number is None else [number]:
             empty = True
-            for item in self._reader._items(Share(batching.seed, current, part, parts, self._alone), shuffle):
+            for item in self._reader._keyed_items(Share(batching.seed, current, part, parts, self._alone), shuffle):
                 empty = False
                 yield item
             if empty and (number is None or parts == 1):

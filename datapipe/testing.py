@@ -187,7 +187,7 @@ class _ReaderChecks(_Checks):
         self.sample_keys = [SampleKey(0, 0, index) for index in self.indices]
 
     def load(self, reader: Reader) -> list[Any]:
-        return [reader._read(key) for key in self.sample_keys]
+        return [reader._read_keyed(key) for key in self.sample_keys]
 
     def loader_options(self) -> dict[str, Any]:
         return {"num_workers": 2, "sampler": self.indices * 4}
@@ -198,7 +198,7 @@ class _ReaderChecks(_Checks):
     def batches(self) -> None:
         if (
             self.sample_keys
-            and (batch := self.reader._read_batch(BatchKeys.of(self.sample_keys), Memory())) is not None
+            and (batch := self.reader._read_keyed_batch(BatchKeys.of(self.sample_keys), Memory())) is not None
         ):
             rows = [_frozen(batch[place]) for place in range(len(self.indices))]
             _compare(rows, self.values(), "`_load_batch` and `_load_sample` disagree")
@@ -223,9 +223,9 @@ class _StreamChecks(_Checks):
 
     def parts(self) -> None:
         def samples(part: int, parts: int) -> list[str]:
-            items = itertools.islice(self.reader._items(Share(part=part, parts=parts, alone=True), False), 1000)
+            items = itertools.islice(self.reader._keyed_items(Share(part=part, parts=parts, alone=True), False), 1000)
             # One key for all, so that only the items themselves are compared.
-            return [repr(_frozen(self.reader._sample(item, SampleKey(0, 0, 0))[0])) for item, _ in items]
+            return [repr(_frozen(self.reader._sample_keyed(item, SampleKey(0, 0, 0))[0])) for item, _ in items]
 
         if len(whole := samples(0, 1)) < 1000:
             shared = sorted(sample for part in range(3) for sample in samples(part, 3))

@@ -270,7 +270,7 @@ class EncodedReader(Reader):
             labels = self._labels(key.sample)
             if metadata:
                 self._remember({key.sample: text})
-                text = self._read_metadata(key)
+                text = self._read_keyed_metadata(key)
             samples.append(EncodedSample(fields, values | labels, text, [*names, *labels]))
         return samples
 

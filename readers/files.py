@@ -206,7 +206,7 @@ class FileReader(EncodedReader):
 
     def _set_labels(self, labels: Any, place: object) -> None:
         if isinstance(labels, str):
-            labels = [os.path.basename(os.path.dirname(self._origin(index))) for index in range(len(self))]
+            labels = [os.path.basename(os.path.dirname(self._origin_of(index))) for index in range(len(self))]
         values = np.array(labels)
         if values.shape[:1] != (len(self),):
             raise DataError(f"{place}: there are {len(self)} files, and labels has the shape {values.shape}.")
@@ -239,7 +239,7 @@ class FileReader(EncodedReader):
         members = []
         for index, name, data in zip(indices, names, contents, strict=True):
             if data is None:
-                raise DataError(f"{self._origin(index)}: no such file. Restore it, or take it off the list.")
+                raise DataError(f"{self._origin_of(index)}: no such file. Restore it, or take it off the list.")
             extension = ".".join(name.lower().split(".")[-2 if name.lower().endswith(".gz") else -1 :])
             members.append({self._field: Member(data, extension)})
         return members
@@ -255,10 +255,10 @@ class FileReader(EncodedReader):
         return metadata
 
     @property
-    def _locations(self) -> list[Location]:
+    def _source_locations(self) -> list[Location]:
         return [*self._tables, *map(self._location, range(len(self)))]
 
-    def _origin(self, index: int) -> str:
+    def _origin_of(self, index: int) -> str:
         return str(self._location(index))
 
 

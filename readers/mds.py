@@ -137,7 +137,7 @@ class MDSReader(Reader):
         }
 
     def _get_field_names(self) -> list[str]:
-        if self._subsampling or type(self)._load_sample is not MDSReader._load_sample:
+        if self._subsampling_groups or type(self)._load_sample is not MDSReader._load_sample:
             return super()._get_field_names()
         return [name_of(name) for name, kind in self._kinds.items() if kind != "text"]
 
@@ -151,17 +151,17 @@ class MDSReader(Reader):
         return {f"column/{name}" if name in taken else name: value for name, value in text.items()} | source
 
     @property
-    def _blocks(self) -> np.ndarray:
+    def _block_sizes(self) -> np.ndarray:
         return np.diff(self._starts)
 
     @property
-    def _locations(self) -> list[Location]:
+    def _source_locations(self) -> list[Location]:
         return self._folders
 
-    def _origin(self, index: int) -> str:
+    def _origin_of(self, index: int) -> str:
         return str(self._locate(index)[0].location)
 
-    def _release(self) -> None:
+    def _release_handles(self) -> None:
         self._last = _LastRead()
         for shard in self._stored:
             shard.close()

@@ -36,7 +36,7 @@ class TensorShardsReader(Reader):
 
     thread_safe = True
     markers = (INDEX_NAME,)
-    _sharded = True
+    _reads_whole_shards = True
     _fresh_samples = True
 
     def __init__(
@@ -56,7 +56,7 @@ class TensorShardsReader(Reader):
         self._dtypes: dict[str, torch.dtype] = {
             name: getattr(torch, stored[name]) for name in _chosen(stored, fields, indexes[0][0])
         }
-        for group in self._subsampling:
+        for group in self._subsampling_groups:
             check_mask_name(group, self._dtypes)
             for name in group.target_keys:
                 check_field(name, self._dtypes, f"{indexes[0][0]}: target key")
@@ -98,7 +98,7 @@ class TensorShardsReader(Reader):
         contents = shard.contents()
         arrays = {name: contents.sample(name, row) for name in self._dtypes}
         values = {}
-        for number, group in enumerate(self._subsampling):
+        for number, group in enumerate(self._subsampling_groups):
             axes = {name: group.axis_in(name, arrays[name].shape) for name in group.target_keys}
             total = group.total({name: arrays[name].shape[axis] for name, axis in axes.items()})
             rows = group.rows(total, self._current_key, number)
@@ -110,7 +110,7 @@ class TensorShardsReader(Reader):
         return values | {name: torch.from_numpy(values[name]).view(dtype) for name, dtype in self._disguised.items()}
 
     def _load_batch(self, request: BatchRequest) -> dict[str, Any] | None:
-        if self._subsampling:
+        if self._subsampling_groups:
             return None
         numbers = self._offsets.searchsorted(request.indices, side="right") - 1
         rows = request.indices - self._offsets[numbers]
@@ -128,14 +128,14 @@ class TensorShardsReader(Reader):
                 contents.stacked[name].gather(1, own_rows, out, own_places)
         return batch
 
-    def _read_batch(self, keys: BatchKeys, memory: Memory) -> TensorDict | None:
-        batch = super()._read_batch(keys, memory)
+    def _read_keyed_batch(self, keys: BatchKeys, memory: Memory) -> TensorDict | None:
+        batch = super()._read_keyed_batch(keys, memory)
         for name, dtype in self._disguised.items() if batch is not None else ():
             batch[path_of(name)] = batch[path_of(name)].view(dtype)  # type: ignore[index]
         return batch
 
     def _get_field_names(self) -> list[str]:
-        return [*self._dtypes, *(group.mask_name for group in self._subsampling if group.if_short == "pad")]
+        return [*self._dtypes, *(group.mask_name for group in self._subsampling_groups if group.if_short == "pad")]
 
     def _get_sample_metadata(self, index: int) -> Metadata:
         shard, row = self._find(index)
@@ -146,22 +146,22 @@ class TensorShardsReader(Reader):
         return True
 
     @property
-    def _blocks(self) -> np.ndarray:
+    def _block_sizes(self) -> np.ndarray:
         return np.diff(self._offsets)
 
-    def _shards(self, indices: np.ndarray) -> list[Shard]:
+    def _shards_holding(self, indices: np.ndarray) -> list[Shard]:
         return [
             self._files[after - 1] for after in dict.fromkeys(self._offsets.searchsorted(indices, "right").tolist())
         ]
 
     @property
-    def _locations(self) -> list[Location]:
+    def _source_locations(self) -> list[Location]:
         return [shard.location for shard in self._files]
 
-    def _origin(self, index: int) -> str:
+    def _origin_of(self, index: int) -> str:
         return str(self._find(index)[0].location)
 
-    def _release(self) -> None:
+    def _release_handles(self) -> None:
         for shard in self._files:
             shard.drop()
 

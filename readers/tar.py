@@ -165,18 +165,18 @@ class TarReader(EncodedReader):
         return {"__key__": key, "source_file": str(location), "source_filename": location.name}
 
     @property
-    def _blocks(self) -> np.ndarray:
+    def _block_sizes(self) -> np.ndarray:
         sizes = np.diff(self._starts)
         return sizes[sizes > 0]
 
     @property
-    def _locations(self) -> list[Location]:
+    def _source_locations(self) -> list[Location]:
         return self._tars
 
-    def _origin(self, index: int) -> str:
+    def _origin_of(self, index: int) -> str:
         return str(self._tars[self._locate(index)[0]])
 
-    def _release(self) -> None:
+    def _release_handles(self) -> None:
         for blob in list(self._blobs.values()):
             blob.close()
 

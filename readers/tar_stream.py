@@ -48,7 +48,7 @@ class TarStreamReader(StreamReader):
         return list(flatten(next(iter(self))[0]))
 
     @property
-    def _locations(self) -> list[Location]:
+    def _source_locations(self) -> list[Location]:
         return self._tars
 
     def _iter_samples(self) -> Any:
@@ -90,10 +90,10 @@ class TarStreamReader(StreamReader):
                 yield _Item(location, key, members)
         warn()
 
-    def _keep(self, item: _Item) -> _Item:
+    def _keep_item(self, item: _Item) -> _Item:
         return item
 
-    def _decode(self, item: _Item, key: SampleKey) -> Sample:
+    def _decode_item(self, item: _Item, key: SampleKey) -> Sample:
         try:
             chosen = self._fields.choose(item.key, item.members).items()
             members = {name: Member(item.members[end], end, f"{item.key}.{end}") for name, end in chosen}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from contract_readers import POINT_VALUES, READERS, SIZE, TwoMethods, subsampled
-from toys import Jitter, frozen
+from toys import ON_LINUX, Jitter, frozen
 
 import datapipe as dp
 from datapipe.keys import nest, path_of
@@ -23,6 +23,7 @@ BACKENDS = [
     ("torch", 2, None),
     ("shards", 0, "shards"),
     ("shards", 2, "shards"),
+    *[("dali", 0, None), ("dali", 2, None)] * ON_LINUX,
 ]
 GLOBAL_BATCH = 6
 

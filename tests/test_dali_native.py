@@ -82,14 +82,14 @@ def shard(path, count=5):
 @pytest.fixture
 def decoded(monkeypatch):
     """The kind of each file that DALI itself has decoded."""
-    kinds, decode = [], NativeReader._decode
+    kinds, decode = [], NativeReader._decode_item
 
     def counted(self, recipe, files):
         result = decode(self, recipe, files)
         kinds.extend([recipe.kind] * len(files))
         return result
 
-    monkeypatch.setattr(NativeReader, "_decode", counted)
+    monkeypatch.setattr(NativeReader, "_decode_item", counted)
     return kinds
 
 

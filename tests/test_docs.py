@@ -30,3 +30,10 @@ def test_links_lead_to_files_and_the_readme_lists_every_page():
         for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
         assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text("utf-8")
+
+
+def test_the_tests_that_the_table_of_faults_names_exist():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "tests").glob("test_*.py"))
+    named = re.findall(r"`(test_\w+)`", (ROOT / "docs/faults.md").read_text("utf-8"))
+    assert named
+    assert [name for name in named if f"def {name}(" not in source] == []

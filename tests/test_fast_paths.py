@@ -111,13 +111,13 @@ def readings(draw, shape):
 
 def expected(reader, stored, options, key):
     """The sample, cut from the library's values with plain NumPy."""
-    metadata = reader._read_metadata(key)
+    metadata = reader._read_keyed_metadata(key)
     values, axes = stored[metadata["source_file"]], [options["sample_axis"], options.get("time_window", {}).get("axis")]
     outer = [axis for axis in axes if axis is not None]
     values = np.moveaxis(values, outer, range(len(outer)))
     values = values if axes[0] is None else values[metadata["source_index"], ...]
     timed, cuts = axes[1] is not None, {}
-    for group in reader._subsampling:
+    for group in reader._subsampling_groups:
         cuts[group.axis] = group.rows(values.shape[timed + group.axis], key, 0)
     for number, axis in enumerate(crop.axes if (crop := reader._catalog.reading.crop) else ()):
         cuts[axis] = crop.rows(number, values.shape[timed + axis], key)
@@ -148,9 +148,9 @@ def test_batches_and_samples_equal_the_librarys_values(write, data):
         with open_reader(list(stored), **options) as reader:
             indices = data.draw(st.lists(st.integers(0, len(reader) - 1), min_size=1, max_size=5))
             keys = [SampleKey(0, 0, index, place) for place, index in enumerate(indices)]
-            batch = flatten(reader._read_batch(BatchKeys.of(keys), Memory()))
+            batch = flatten(reader._read_keyed_batch(BatchKeys.of(keys), Memory()))
             for place, key in enumerate(keys):
-                sample, wanted = flatten(reader._read(key)[0]), expected(reader, stored, options, key)
+                sample, wanted = flatten(reader._read_keyed(key)[0]), expected(reader, stored, options, key)
                 assert sample.keys() == batch.keys() == wanted.keys()
                 for name, values in wanted.items():
                     for found in (sample[name], batch[name][place]):

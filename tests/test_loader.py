@@ -166,3 +166,10 @@ def test_any_batch_shape_reaches_another_device():
     (x, extra), *_ = dp.DataLoader(dp.Dataset([(torch.ones(2), {"y": 1})] * 2, device="meta"), 2)
     (batch,) = dp.DataLoader(dp.Dataset(Counting(2), device="meta"), 2)
     assert {x.device.type, extra["y"].device.type, batch.device.type, batch["row"].device.type} == {"meta"}
+
+
+def test_a_batch_transform_cannot_drop_the_mask():
+    dataset = dp.Dataset(Counting(1), batch_transforms=dp.Purge(keep_only=["id"]))
+    assert [batch["real"].tolist() for batch in dp.DataLoader(dataset, mask_key="real", rank=1, world_size=2)] == [
+        [False]
+    ]

@@ -53,7 +53,7 @@ def picture(format, size=(5, 4)):
 def test_real_data_set_has_the_reference_counts_and_columns(entry):
     reader = open_reader(DATA / entry["path"])
     reader.verify()
-    assert (len(reader), len(reader._blocks)) == (entry["samples"], entry["shards"])
+    assert (len(reader), len(reader._block_sizes)) == (entry["samples"], entry["shards"])
     assert reader.field_names == [name for name, encoding in entry["columns"].items() if encoding != "str"]
     with dp.DataLoader(reader, 512, collate_metadata=True) as loader:
         batches = list(loader)
@@ -67,7 +67,7 @@ def test_real_data_set_has_the_reference_counts_and_columns(entry):
 @pytest.mark.parametrize("compression", COMPRESSIONS)
 def test_samples_and_their_text_come_in_order(tmp_path, compression):
     reader = open_reader(numbered(tmp_path / "set", compression=compression, hashes=["sha1"]))
-    assert (ids(reader), reader.field_names, reader._blocks.tolist()) == (list(range(20)), ["id"], [8, 8, 4])
+    assert (ids(reader), reader.field_names, reader._block_sizes.tolist()) == (list(range(20)), ["id"], [8, 8, 4])
     metadata = reader[9][1]
     assert (metadata["name"], metadata["source_index"], metadata["index"]) == ("n9", 1, 9)
     assert metadata["source_filename"].startswith("shard.00001.mds")

@@ -281,3 +281,31 @@ def test_settings_that_a_subclass_makes_its_own_way_are_not_ignored():
     sampler.append(3)
     with pytest.raises(dp.DataError, match="sampler must yield 2 integers"):
         list(loader)
+
+
+def test_a_subclass_may_use_ordinary_private_names():
+    class Own(Counting):
+        def __init__(self):
+            super().__init__(coordinated_subsampling={"n_points": 2, "target_keys": ["row"]})
+            for name in [
+                "key",
+                "metadata",
+                "read",
+                "origin",
+                "seed",
+                "epoch",
+                "blocks",
+                "trajectories",
+                "locations",
+                "shards",
+                "subsampling",
+            ]:
+                setattr(self, f"_{name}", None)
+            self._lock = threading.Lock()
+
+        def _load_sample(self, index):
+            assert self._lock.acquire(blocking=False)
+            self._lock.release()
+            return super()._load_sample(index)
+
+    assert epochs(Own()) == epochs(Counting(coordinated_subsampling={"n_points": 2, "target_keys": ["row"]}))

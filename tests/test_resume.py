@@ -1,5 +1,6 @@
 import itertools
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,17 @@ def test_set_epoch_warns_when_it_discards_a_restored_position():
     with pytest.warns(UserWarning, match="discards the restored position in epoch 0"):
         loader.set_epoch(4)
     assert len(run(loader)) == 10
+
+
+def test_looking_at_a_batch_after_a_restore_keeps_the_position_and_the_loader_still_pickles():
+    loader = make()
+    loader.load_state_dict(after(make(), 3))
+    next(iter(loader))
+    loader = pickle.loads(pickle.dumps(loader))
+    loader.set_epoch(loader.epoch)
+    assert run(loader) == run(make())[3:]
+    loader.set_epoch(0)
+    assert run(loader) == run(make())
 
 
 def test_iterating_again_after_a_break_starts_the_next_epoch():

@@ -239,6 +239,8 @@ def test_a_state_carries_the_window_and_its_lanes_to_other_ranks(sixty):
     resumed.load_state_dict(json.loads(json.dumps(savers[0].state_dict())))
     assert resumed.backend == "shards"
     assert [sorted(ids([step])) for step in resumed] == [sorted(ids(step)) for step in zip(*batches, strict=True)]
+    with pytest.warns(UserWarning, match=r"2 lanes, which 4 ranks can't divide.* 2 times"):
+        dp.DataLoader(sixty, shuffle=True, rank=0, world_size=4).load_state_dict(savers[0].state_dict())
     with pytest.raises(dp.DataError, match=r"'shards_per_window': 2.* there .*'shards_per_window': 3"):
         dp.DataLoader(sixty, shuffle=dp.WindowShuffle(3)).load_state_dict(savers[0].state_dict())
 

@@ -1,5 +1,7 @@
 """Small readers, transforms and comparisons that many tests use, in a module that spawned workers can import."""
 
+import sys
+
 import h5py
 import numpy as np
 import torch
@@ -7,7 +9,8 @@ import torch
 import datapipe as dp
 from datapipe.keys import flatten
 
-BACKENDS = [("threads", 0), ("threads", 2), ("torch", 2)]
+ON_LINUX = sys.platform == "linux"
+BACKENDS = [("threads", 0), ("threads", 2), ("torch", 2), *[("dali", 2)] * ON_LINUX]
 
 
 class Counting(dp.Reader):

@@ -84,7 +84,7 @@ class ArrayReader(Reader):
             defaults={name: as_tensor(value, name).numpy().copy() for name, value in defaults.items()},
             window=None if time_window is None else settings(TimeWindow, time_window, "time_window"),
             crop=None if crop is None else settings(Crop, crop, "crop"),
-            subsampling=self._subsampling,
+            subsampling=self._subsampling_groups,
             decode_cf=None if decode_cf is None else flag("decode_cf", decode_cf),
         )
         _check(reading)
@@ -101,7 +101,7 @@ class ArrayReader(Reader):
         self._field_names = _field_names(first.layout, reading)
         self._index = self._number_samples()
         _warn_of_waste(first.layout, reading, first.place)
-        self._release()
+        self._release_handles()
 
     @abstractmethod
     def _open_source(self, location: Location) -> Source:
@@ -206,18 +206,18 @@ class ArrayReader(Reader):
         return True
 
     @property
-    def _blocks(self) -> np.ndarray:
+    def _block_sizes(self) -> np.ndarray:
         return self._index.blocks
 
     @property
-    def _trajectories(self) -> np.ndarray | None:
+    def _trajectory_sizes(self) -> np.ndarray | None:
         return self._index.trajectories
 
     def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         return self._index.time_spans(indices)
 
     @property
-    def _locations(self) -> list[Location]:
+    def _source_locations(self) -> list[Location]:
         return [location for locations in self._catalog.parts.values() for location in locations]
 
     @property
@@ -227,10 +227,10 @@ class ArrayReader(Reader):
     def _layout_of(self, index: int) -> Layout:
         return self._catalog.entry(int(self._index.locate(np.array([index])).files[0])).layout
 
-    def _origin(self, index: int) -> str:
+    def _origin_of(self, index: int) -> str:
         return self._catalog.place(int(self._index.locate(np.array([index])).files[0]))
 
-    def _release(self) -> None:
+    def _release_handles(self) -> None:
         self._catalog.close()
 
 

@@ -36,7 +36,7 @@ def choose_backend(given: Any, reader: Reader | StreamReader) -> Backend:
     if not isinstance(name, str):
         raise DataError(f'backend must be a name, an object such as TorchLoader() or {{"name": ...}}, not {given!r}.')
     if name == "auto":
-        sharded = isinstance(reader, Reader) and reader._sharded
+        sharded = isinstance(reader, Reader) and reader._reads_whole_shards
         name = "shards" if sharded else "threads" if reader.thread_safe else "torch"
     kind = resolve("backends", name)
     if not (isinstance(kind, type) and issubclass(kind, Backend)):

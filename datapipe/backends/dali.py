@@ -104,7 +104,7 @@ class DaliLoader(ThreadLoader):
             obstacle = 'the Dataset is not on one. Pass Dataset(..., device="cuda")'
         elif job.stage or job.collate_fn is not None:
             obstacle = "transforms and collate_fn run after it, on the host. Use batch_transforms or pipeline instead"
-        elif self.native and has_files(job.reader) and unsplit(job.reader)._subsampling:
+        elif self.native and has_files(job.reader) and unsplit(job.reader)._subsampling_groups:
             obstacle = "coordinated_subsampling runs after it, on the host. Leave that out"
         else:
             return None if self.device == "cpu" else job.device.index

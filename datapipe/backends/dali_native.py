@@ -106,11 +106,11 @@ class NativeReader(Reader):
     def __len__(self) -> int:
         return len(self._outer)
 
-    def _origin(self, index: int) -> str:
-        return self._outer._origin(index)
+    def _origin_of(self, index: int) -> str:
+        return self._outer._origin_of(index)
 
-    def _release(self) -> None:
-        self._files._release()
+    def _release_handles(self) -> None:
+        self._files._release_handles()
 
     def _inner(self, key: SampleKey) -> SampleKey:
         reader = self._outer
@@ -129,7 +129,7 @@ class NativeReader(Reader):
         try:
             self._files._encoded([self._inner(SampleKey(0, 0, 0))], self._takes, metadata=False)
         except UnsupportedError as error:
-            raise UnsupportedError(f"{self._origin(0)}: {error}") from None
+            raise UnsupportedError(f"{self._origin_of(0)}: {error}") from None
         except (DataError, OSError):
             return True  # A damaged file is an error at its own batch.
         kinds = set(self.kinds.values())
@@ -163,7 +163,7 @@ class NativeReader(Reader):
         if any(sample.names != names and set(sample.names) != set(names) for sample in samples):
             raise DataError("the samples differ in their fields.")
         columns = {name: self._column(name, samples) for name in names}
-        if self._files._subsampling:
+        if self._files._subsampling_groups:
             rows = [
                 flatten(self._files._as_sample({name: columns[name][place] for name in names}, key, copy=False)[0])
                 for place, key in enumerate(keys)
@@ -188,14 +188,14 @@ class NativeReader(Reader):
             else:
                 column[place] = as_tensor(sample.values[name], name)
         for recipe, places in groups.items():
-            decoded = self._decode(recipe, [samples[place].fields[name] for place in places])
+            decoded = self._decode_item(recipe, [samples[place].fields[name] for place in places])
             if len(places) == len(samples):
                 return decoded
             for place, tensor in zip(places, decoded, strict=True):
                 column[place] = tensor
         return column
 
-    def _decode(self, recipe: _Recipe, files: list[Any]) -> Column:
+    def _decode_item(self, recipe: _Recipe, files: list[Any]) -> Column:
         feeds: dict[str, Any] = {"data": [np.frombuffer(file.data, np.uint8) for file in files]}
         if recipe.kind in ("image", "video"):
             feeds |= _geometry([file.header for file in files])
@@ -205,17 +205,17 @@ class NativeReader(Reader):
         return self._runner.run(options, functools.partial(_define, *options), feeds)["decoded"]
 
     def _load_sample(self, index: int) -> Any:
-        return self._assemble(self._key(index))[0]
+        return self._assemble_keyed(self._key_for(index))[0]
 
-    def _assemble(self, key: SampleKey) -> Sample:
+    def _assemble_keyed(self, key: SampleKey) -> Sample:
         try:
             columns, (metadata,) = self.read([key], metadata=True)
         except DaliError as error:
-            sample = self._files._read(self._inner(key))  # If the file is damaged, this says how.
+            sample = self._files._read_keyed(self._inner(key))  # If the file is damaged, this says how.
             problem = f"DALI can't decode it ({describe(error)})"
             if not self.lenient or self._hints.keys or self._hints.layout != "HWC":
                 raise UnsupportedError(f"{problem}. Pass DaliLoader(native=False), or convert the file.") from error
-            warnings.warn(f"{self._origin(key.sample)}: {problem}, so it is decoded without it.", stacklevel=2)
+            warnings.warn(f"{self._origin_of(key.sample)}: {problem}, so it is decoded without it.", stacklevel=2)
             return sample
         return nest({name: column[0].cpu() for name, column in columns.items()}), metadata
 

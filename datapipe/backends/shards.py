@@ -138,7 +138,7 @@ class TensorShardsLoader(ThreadLoader):
         )
 
     def open(self, job: Job, workers: Workers, plan: Plan | None = None) -> None:
-        if not (isinstance(job.reader, Reader) and job.reader._sharded):
+        if not (isinstance(job.reader, Reader) and job.reader._reads_whole_shards):
             raise DataError(
                 f'The "shards" backend reads tensor shards, not a {type(job.reader).__name__}. Make them with '
                 'write_shards, or use backend="auto".'
@@ -182,7 +182,7 @@ class TensorShardsLoader(ThreadLoader):
             return reserved.popleft()
 
         for number, task in enumerate(tasks):
-            shards = reader._shards(task.keys.indices)
+            shards = reader._shards_holding(task.keys.indices)
             # With nothing reserved, the next task must go ahead even if tasks in flight fill the room.
             while (
                 fetches := shelf.reserve(shards, room if reserved else max(room, len(shelf.uses.keys() | shards)))
