@@ -30,11 +30,19 @@ class ExactResume(pl.Callback):
     more batch in an epoch that was done. This corrects the counters as a checkpoint is loaded.
     """
 
+    _saved_steps: list[int] | None = None
+    """The samples in a step of all ranks, for each loader of a checkpoint from the middle of an epoch."""
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint["datapipe_step_sizes"] = _step_sizes(trainer)
+
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if (loop := checkpoint.get("loops", {}).get("fit_loop")) is None:
             return
         epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
         closed = epochs["current"]["processed"] == epochs["current"]["ready"]
+        midway = batches["current"]["ready"] and not batches["is_last_batch"]
+        self._saved_steps = checkpoint.get("datapipe_step_sizes") if midway else None
         if batches["is_last_batch"]:
             for state in loop["state_dict"].get("combined_loader", ()):
                 if {"version", "position", "stop", "order"} <= state.keys():
@@ -43,14 +51,29 @@ class ExactResume(pl.Callback):
                 batches["current"], batches["is_last_batch"] = dict.fromkeys(batches["current"], 0), False
                 for counts in epochs.values():
                     counts["completed"] = counts["processed"]
-        elif closed and batches["current"]["ready"]:
+        elif closed and midway:
             for counts in epochs.values():
                 counts["processed"] = counts["completed"] = counts["ready"] - 1
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        for loader in pl.utilities.CombinedLoader(trainer.train_dataloader).flattened:
-            if isinstance(loader, DataLoader):
-                loader._lag = 0  # The Trainer's count is right, so the loader need not allow for it.
+        saved, self._saved_steps = self._saved_steps, None
+        if saved and saved != _step_sizes(trainer):
+            warnings.warn(
+                f"batch_size * world_size was {saved} in the checkpoint, and is now {_step_sizes(trainer)}. Lightning "
+                "counts steps, so it may cut this epoch short or miss its validation. Keep the product the same.",
+                stacklevel=2,
+            )
+        for loader in _training_loaders(trainer):
+            loader._lag = 0  # The Trainer's count is right, so the loader need not allow for it.
+
+
+def _training_loaders(trainer: Any) -> list[DataLoader]:
+    loaders = pl.utilities.CombinedLoader(trainer.train_dataloader).flattened
+    return [loader for loader in loaders if isinstance(loader, DataLoader)]
+
+
+def _step_sizes(trainer: Any) -> list[int]:
+    return [loader.batch_size * loader.world_size for loader in _training_loaders(trainer)]
 
 
 class DataModule(pl.LightningDataModule):
@@ -179,8 +202,15 @@ class DataModule(pl.LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._auto and state_dict["batch_size"] is not None:
             self.batch_size = state_dict["batch_size"]
+        if self._splits is None:  # As under load_from_checkpoint.
+            self.setup()
         saved, own = state_dict["stats"], self.stats
-        if saved is not None and own is not None and saved != own.to_dict():
+        if (saved is None) != (own is None):
+            which = "spec" if saved is None else "checkpoint"
+            warnings.warn(
+                f"Only the {which} normalises, so the model gets other units than it learnt on.", stacklevel=2
+            )
+        elif own is not None and saved != own.to_dict():
             warnings.warn(
                 "The spec's statistics differ from the checkpoint's. Those are used, as the model learnt on them.",
                 stacklevel=2,

@@ -85,6 +85,8 @@ class Spec:
 
     @classmethod
     def from_yaml(cls, text: str) -> Self:
+        if not isinstance(text, str) or (text.endswith((".yaml", ".yml")) and ": " not in text):
+            raise DataError(f"from_yaml takes YAML text, not {text!r}. For a file, pass Path(...).read_text().")
         try:
             return cls.from_config(OmegaConf.create(text))
         except (yaml.YAMLError, OmegaConfBaseException) as error:

@@ -1,5 +1,6 @@
 """From a DataSpec to its readers, statistics and loaders."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -16,9 +17,10 @@ from datapipe.errors import DataError, describe
 from datapipe.formats import open_reader
 from datapipe.loader import DataLoader
 from datapipe.options import flag
+from datapipe.order import Weighted, as_order
 from datapipe.reader import Reader
 from datapipe.spec_cache import materialized, statistics
-from datapipe.spec_identity import Source, digest
+from datapipe.spec_identity import Source, digest, files
 from datapipe.splitting import split
 from datapipe.stats_file import Stats
 from datapipe.topology import joined_ranks, resolve_rank
@@ -28,6 +30,7 @@ from datapipe.transforms.base import as_list
 if TYPE_CHECKING:
     from datapipe.spec import DataSpec, TrainingSpec
 
+_log = logging.getLogger("datapipe")
 SPLITS = ("train", "val", "test")
 _SHARED_OPTIONS = ("num_workers", "prefetch_factor", "timeout", "collate_metadata", "mask_key")
 _TRAINING_OPTIONS = ("seed", "drop_last", "steps_per_epoch", "on_error", "max_failures")
@@ -47,6 +50,14 @@ def _built(value: Any, place: str) -> Any:
     if isinstance(value, dict):
         return {key: _built(item, f"{place}.{key}") for key, item in value.items()}
     return [_built(item, f"{place}.{key}") for key, item in enumerate(value)] if isinstance(value, list) else value
+
+
+def _warn_of_shared_files(train: Source, other: Source, place: str) -> None:
+    """Other options, such as another group, may pick other samples from one file, so those are let be."""
+    if train.config and train.config | {"path": None} == other.config | {"path": None}:
+        ours, theirs = ({str(file) for file in files(source.reader, source.config)} for source in (train, other))
+        if shared := ours & theirs:
+            _log.warning("source and %s both read %r, so the splits overlap. Narrow the paths.", place, min(shared))
 
 
 class EvalLoader(DataLoader):
@@ -112,6 +123,9 @@ class Splits:
             raise DataError("format has no effect, since no source is a path. Leave it out.")
         if spec.reader_options and not any(isinstance(config, dict) for config in configs.values()):
             raise DataError("reader_options have no effect on a reader that is already built. Pass them to it.")
+        order = _built(spec.loader.shuffle, "loader.shuffle")
+        if spec.materialize.shuffle and not isinstance(order, bool) and isinstance(as_order(order), Weighted):
+            raise DataError("materialize.shuffle would move the samples away from their weights. Leave it out.")
         sources = {}
         for place, config in configs.items():
             readers = wholes = self._readers(place, config)
@@ -121,6 +135,8 @@ class Splits:
                 wholes = self._readers(place, config | {"coordinated_subsampling": None})
             for name, reader in readers.items():
                 sources[name] = Source(reader, wholes[name], known, self._transforms["transforms"], recipes)
+                if place != "source":
+                    _warn_of_shared_files(sources["train"], sources[name], place)
         return sources
 
     def _config(self, place: str, source: Any) -> Any:

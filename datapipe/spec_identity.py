@@ -1,13 +1,15 @@
 """Telling whether a source or a transform has changed since an earlier run, and whether it is random."""
 
+import dis
 import functools
 import hashlib
 import itertools
 import logging
 import os
 import random
+import sysconfig
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +29,10 @@ _PROBES = 3
 _MAX_DEPTH = 24
 _SCRATCH = ("_ready", "_idle_rng")
 """What built-in transforms keep between calls."""
+_GENERATORS = np.random.Generator | np.random.RandomState | torch.Generator | random.Random
+_SETTINGS = str | int | float | tuple | list | dict | np.ndarray | np.generic | torch.Tensor | _GENERATORS
+"""The globals and class attributes that count. Other objects, such as a logger or a model, differ in every run."""
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(__file__) + os.sep)
 
 
 class Source(NamedTuple):
@@ -70,7 +76,7 @@ def _parts(value: Any) -> Any:
         return value.co_code, value.co_consts, value.co_names
     if isinstance(value, types.FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return value.__code__, value.__defaults__, value.__kwdefaults__, cells
+        return value.__code__, value.__defaults__, value.__kwdefaults__, cells, _used_globals(value)
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
     if isinstance(value, functools.partial):
@@ -81,11 +87,30 @@ def _parts(value: Any) -> Any:
         return [value.name]
     if isinstance(value, type):
         own = [kind for kind in value.__mro__ if not kind.__module__.startswith(("datapipe.", "torch."))]
-        methods = [item for kind in own for item in vars(kind).values() if isinstance(item, types.FunctionType)]
-        return value.__qualname__, [method.__code__ for method in methods]
+        members = [(name, getattr(item, "__func__", item)) for kind in own for name, item in vars(kind).items()]
+        methods = [item for _, item in members if isinstance(item, types.FunctionType)]
+        constants = [item for name, item in members if not name.startswith("_") and isinstance(item, _SETTINGS)]
+        return value.__qualname__, [(method.__code__, _used_globals(method)) for method in methods], constants
     if isinstance(value, os.PathLike):
         return [str(value)]
     return type(value), {name: item for name, item in getattr(value, "__dict__", {}).items() if name not in _SCRATCH}
+
+
+def _used_globals(function: types.FunctionType) -> list[Any]:
+    """The settings that a user's function reads from its module, and the helpers there that it calls."""
+    if function.__code__.co_filename.startswith(_LIBRARIES):
+        return []
+    module = function.__globals__
+    used = [module.get(name) for name in _global_names(function.__code__)]
+    used = [item for item in used if not isinstance(item, np.memmap)]  # It may be larger than the memory.
+    return [item for item in used if isinstance(item, _SETTINGS) or getattr(item, "__globals__", None) is module]
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _global_names(inner)
 
 
 def probes(reader: Any, epoch: int = 0) -> list[tuple[Any, SampleKey]]:
@@ -139,17 +164,29 @@ def fixed_transforms(reader: Any, transforms: Sequence[Callable[[Any], Any]]) ->
     first, second = probes(reader), probes(reader)
     with globals_restored():
         for count, transform in enumerate(transforms):
+            reached: dict[int, Any] = {}
+            _described(transform, reached, 0)
+            own = [item for item in reached.values() if isinstance(item, _GENERATORS)]
             for samples in (first, second):
                 for place, (data, key) in enumerate(samples):
-                    before = _global_states()
+                    before = _states(own)
                     with Scope([key], "probe") as scope:
                         samples[place] = Compose([transform])(data), key
-                    if scope._generators or _global_states() != before:
+                    if scope._generators or _states(own) != before:
                         return count
             if contents(first) != contents(second):
                 return count
     return len(transforms)
 
 
-def _global_states() -> str:
-    return digest([hash(random.getstate()[1]), np.random.get_state(), torch.default_generator.get_state()])
+def _states(generators: list[Any]) -> str:
+    """A digest of where these generators and the global ones have got to."""
+
+    def state(generator: Any) -> Any:
+        if isinstance(generator, np.random.Generator):
+            return generator.bit_generator.state
+        if isinstance(generator, random.SystemRandom):
+            return generator.random()  # It has no state, so holding one counts as drawing.
+        return hash(generator.getstate()[1]) if hasattr(generator, "getstate") else generator.get_state()
+
+    return digest([state(generator) for generator in (random, np.random, torch.default_generator, *generators)])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,8 +65,8 @@ def tune(
     *,
     batch_size: int | None = None,
     step_time: float = 0.0,
-    backends: Sequence[Any] | None = None,
-    num_workers: Sequence[int] | None = None,
+    backends: Any = None,
+    num_workers: Sequence[int] | int | None = None,
     seconds: float = 2.0,
     progress: Callable[[str, int], Any] | None = None,
 ) -> Report:
@@ -77,7 +77,7 @@ def tune(
             whose other settings are kept. A loader is closed, and keeps its position.
         batch_size: The default is the loader's, or else 8.
         step_time: The seconds to sleep after each batch, in place of a training step.
-        backends: Each as for `DataLoader`. The default is the built-in CPU ones that suit the reader, and the loader's.
+        backends: One or several, as for `DataLoader`. The default is the loader's and the CPU ones that suit it.
         num_workers: The default doubles from 1 to the number of cores, and further while that pays.
         seconds: How long each trial is timed, after its warm-up.
         progress: Is given the backend's name and the number of workers before each trial.
@@ -87,13 +87,14 @@ def tune(
     for name, value in {"seconds": seconds, "step_time": step_time}.items():
         if not (isinstance(value, numbers.Real) and 0 <= float(value) <= _MAX_SECONDS):
             raise DataError(f"{name} must be from 0 to {_MAX_SECONDS} seconds, not {value!r}.")
+    backends, num_workers = _listed(backends), _listed(num_workers)
     counts = None if num_workers is None else sorted({integer("num_workers", count, 0) for count in num_workers} - {0})
     if isinstance(source, DataSpec):
         source = source.build({"batch_size": _BATCH_SIZE}, rank=0, world_size=1, distributed=False).train
     dataset, options, own = _unpacked(source)
     if batch_size is not None:
         options["batch_size"] = batch_size
-    candidates = _candidates(dataset.reader, plain(backends), own)
+    candidates = _candidates(dataset.reader, backends, own)
     trials: list[Trial] = []
 
     def attempt(backend: Backend, count: int) -> Trial:
@@ -119,6 +120,12 @@ def tune(
             trials.append(done[-1])
     best = _best(trials)
     return Report(options["batch_size"], step_time, trials, best, _bottleneck(trials[0], best))
+
+
+def _listed(given: Any) -> list[Any] | None:
+    if (given := plain(given)) is None:
+        return None
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str | dict) else [given]
 
 
 def _unpacked(source: Any) -> tuple[Dataset, dict[str, Any], Backend | None]:

@@ -119,6 +119,21 @@ def test_a_checkpoint_brings_back_the_batch_size_and_the_statistics(tmp_path):
     assert (second.batch_size, second.stats["draw"].mean) == (9, 9.5)
 
 
+def test_a_module_loads_from_a_checkpoint_with_no_trainer(tmp_path):
+    np.savez(tmp_path / "a.npz", id=np.arange(4), draw=np.arange(4.0))
+    spec = dp.DataSpec(tmp_path / "a.npz", normalize={"input_keys": ["draw"]})
+    fit(DataModule(spec), max_epochs=1)[0].save_checkpoint(saved := tmp_path / "last.ckpt")
+    assert DataModule.load_from_checkpoint(saved, spec=spec, weights_only=True).stats["draw"].mean == 1.5
+    with pytest.warns(UserWarning, match="Only the checkpoint normalises"):
+        DataModule.load_from_checkpoint(saved, spec=dp.DataSpec(spec.source), weights_only=True)
+
+
+def test_another_step_size_is_reported_only_in_mid_epoch(unbroken, recwarn):
+    for saved, reported in [("epoch-3", False), ("batch-4", True)]:
+        fit(module(batch_size=6), unbroken[module][1] / f"{saved}.ckpt", max_epochs=2)
+        assert any("was [4] in the checkpoint, and is now [6]" in str(item.message) for item in recwarn) == reported
+
+
 def test_fit_needs_no_validation_split_but_testing_needs_its_own():
     trainer, model = fit(data := DataModule(dp.DataSpec(Counting())), max_epochs=1, num_sanity_val_steps=2)
     assert (len(model.seen), model.validated) == (1, [])

@@ -1,6 +1,7 @@
 """Specs are checked, survive YAML and Hydra, and build loaders that keep the splits apart."""
 
 import pickle
+import random
 from pathlib import Path
 
 import hydra
@@ -225,10 +226,10 @@ class OwnGenerator:
         return data.set("jitter", torch.tensor(self.generator.random()))
 
 
-@pytest.mark.parametrize("random", [Jitter(), OwnGenerator(), lambda data: data.set("jitter", torch.rand(()))])
-def test_users_random_transforms_are_not_stored(random):
-    with DataSpec("a.h5", transforms=[scale(2), random], materialize={"path": "shards"}).build() as data:
-        assert data.train.dataset.transforms == [random]
+@pytest.mark.parametrize("drawing", [Jitter(), OwnGenerator(), lambda data: data.set("jitter", torch.rand(()))])
+def test_users_random_transforms_are_not_stored(drawing):
+    with DataSpec("a.h5", transforms=[scale(2), drawing], materialize={"path": "shards"}).build() as data:
+        assert data.train.dataset.transforms == [drawing]
         assert epoch(data.train, "jitter") != epoch(data.train, "jitter")
         assert epoch(data.train, "u")[3] == 6
 
@@ -290,3 +291,64 @@ def test_an_explicit_batch_size_wins_and_turns_probing_off():
     assert (data.train.batch_size, data.val.batch_size, data.train.epoch) == (15, 15, 0)
     with pytest.raises(dp.DataError, match="needs the training step"):
         DataSpec(Counting(100)).build(auto)
+
+
+BONUS, GENERATOR = 0, None
+
+
+def bonus(data):
+    return data.set("u", data["u"] + sum(BONUS for _ in range(1)) * (data["id"] == 2))
+
+
+class CallsBonus:
+    def __call__(self, data):
+        return bonus(data)
+
+
+@pytest.mark.parametrize("stored", [None, "shards"])
+@pytest.mark.parametrize("transform", [bonus, CallsBonus()])
+def test_a_global_that_changes_only_unprobed_samples_is_noticed(monkeypatch, calls, transform, stored):
+    def largest(value):
+        monkeypatch.setitem(globals(), "BONUS", value)
+        spec = DataSpec("a.h5", transforms=[transform], normalize={"input_keys": ["u"]}, materialize={"path": stored})
+        return spec.build().stats["u"].max
+
+    assert [largest(10), largest(20), largest(20)] == [12, 22, 22]
+    assert len(calls) == (4 if stored else 2)
+
+
+def seldom(data):
+    draw = torch.rand((), generator=GENERATOR) if isinstance(GENERATOR, torch.Generator) else GENERATOR.random()
+    return data.set("u", -data["u"]) if draw < 1e-9 else data
+
+
+@pytest.mark.parametrize(
+    "make", [np.random.default_rng, np.random.RandomState, torch.Generator, random.Random, random.SystemRandom]
+)
+def test_a_transform_that_seldom_acts_by_its_own_generator_is_not_stored(monkeypatch, make):
+    monkeypatch.setitem(globals(), "GENERATOR", make())
+    data = DataSpec("a.h5", transforms=[seldom], materialize={"path": "shards"}).build()
+    assert data.train.dataset.transforms == [seldom]
+
+
+def test_weights_are_refused_for_shards_in_another_order():
+    spec = DataSpec("a.h5", materialize={"path": "shards"}, loader={"shuffle": {"weights": np.eye(10)[7].tolist()}})
+    assert list(epoch(spec.build().train, "u")) == [7]
+    spec.materialize.shuffle = True
+    with pytest.raises(dp.DataError, match="away from their weights"):
+        spec.build()
+
+
+def test_a_file_in_two_splits_is_reported(caplog):
+    for name in ("one", "two"):
+        np.savez(f"{name}.npz", u=[1.0])
+    DataSpec("one.npz", val_source="two.npz").build()
+    assert "overlap" not in caplog.text
+    DataSpec("*.npz", val_source="two.npz").build()
+    assert "two.npz', so the splits overlap" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["spec.yaml", Path("spec.yaml")])
+def test_from_yaml_says_that_it_takes_no_file_name(name):
+    with pytest.raises(dp.DataError, match="read_text"):
+        DataSpec.from_yaml(name)

@@ -149,3 +149,8 @@ def test_workers_grow_while_they_pay_and_the_fewest_that_do_win(
     report = tune(Counting(), step_time=step_time, backends=["threads"])
     assert [trial.num_workers for trial in report.trials] == tried
     assert (report.settings["num_workers"], report.bottleneck) == (best, bottleneck)
+
+
+def test_one_backend_and_one_count_need_no_list():
+    last = tune(Counting(), seconds=0, backends="torch", num_workers=1).trials[-1]
+    assert (last.backend, last.num_workers, last.error) == ("torch", 1, None)
