@@ -47,26 +47,28 @@ class Reader(BaseNode):
         size = None if batch_size is None else integer("batch_size", batch_size)
         kind = DaliSource if is_dali_reader(source) else LoaderSource
         self._source = kind(source, size, plain(output_names), {name: plain(value) for name, value in options.items()})
-        self._keyed_epoch, self._begun = 0, False
+        self._epoch, self._begun = 0, False
+        self._chosen: int | None = None
         # A Prefetcher that is reset waits only half a second for its old thread, which may still be in `next`.
         self._turn_lock = threading.RLock()
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next `reset()` start this epoch. Call it between epochs."""
+        """Make the next `reset()` start this epoch. Loading a state of this epoch or a later one cancels that."""
         with self._turn_lock:
-            self._keyed_epoch, self._begun = integer("epoch", epoch, 0), False
+            self._chosen = integer("epoch", epoch, 0)
 
     def reset(self, initial_state: dict[str, Any] | None = None) -> None:
         with self._turn_lock:
             if initial_state is None:
-                self._keyed_epoch, self._begun = self._keyed_epoch + self._begun, False
-                self._source.start(self._keyed_epoch, None)
-            elif isinstance(initial_state, Mapping) and initial_state.keys() == {"epoch", "begun", "place"}:
-                self._source.start(integer("The state's epoch", initial_state["epoch"], 0), initial_state["place"])
-                self._keyed_epoch, self._begun = (
-                    initial_state["epoch"],
-                    flag("The state's begun", initial_state["begun"]),
-                )
+                self._epoch = self._epoch + self._begun if self._chosen is None else self._chosen
+                self._begun, self._chosen = False, None
+                self._source.start(self._epoch, None)
+            elif isinstance(initial_state, Mapping) and initial_state.keys() == {"epoch", "begun", "chosen", "place"}:
+                epoch, chosen = integer("The state's epoch", initial_state["epoch"], 0), initial_state["chosen"]
+                self._source.start(epoch, initial_state["place"])
+                self._epoch, self._begun = epoch, flag("The state's begun", initial_state["begun"])
+                if self._chosen is None or self._chosen <= epoch:
+                    self._chosen = None if chosen is None else integer("The state's chosen", chosen, 0)
             else:
                 raise DataError(
                     f"{initial_state!r:.80} is not the state of a datapipe.nodes.Reader. DALI's own DictMapper and "
@@ -81,7 +83,7 @@ class Reader(BaseNode):
 
     def get_state(self) -> dict[str, Any]:
         with self._turn_lock:
-            return {"epoch": self._keyed_epoch, "begun": self._begun, "place": self._source.place()}
+            return {"epoch": self._epoch, "begun": self._begun, "chosen": self._chosen, "place": self._source.place()}
 
     def get_metadata(self) -> dict[str, Any]:
         """The entries that DALI's readers give: "epoch_size", "number_of_shards", "shard_id" and so on."""

@@ -238,3 +238,11 @@ def test_a_faulty_pipeline_is_an_error_that_says_why(pipeline, message):
 def test_an_option_that_cannot_apply_is_refused(options, message):
     with pytest.raises(dp.DataError, match=message):
         dp.DataLoader(Counting(), backend={"name": "dali", **options})
+
+
+@pytest.mark.parametrize(
+    "shift", [lambda x, random=None: x + random.integers(7, 8), lambda x, *, random: x + random.integers(7, 8)]
+)
+def test_a_function_gets_random_even_as_an_optional_or_keyword_argument(shift):
+    with dp.DataLoader(Counting(), 2, backend=dp.DaliLoader({"id": shift})) as loader:
+        assert next(iter(loader))["id"].tolist() == [7, 8]

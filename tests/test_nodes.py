@@ -141,3 +141,35 @@ def test_workers_can_be_forked_beside_a_live_dali_graph_and_a_discarded_one(ndd,
     options = {"backend": dp.TorchLoader("fork"), "num_workers": 1, "timeout": 20}
     with dp.DataLoader(Counting(), 5, collate_fn=lambda samples: gc.collect() * 0 + len(samples), **options) as loader:
         assert list(loader) == [5, 5]
+
+
+def test_a_chosen_epoch_survives_a_prefetcher_that_still_reads_the_last_one(reader):
+    node, wanted = reader(batch_size=4), reader(batch_size=4)
+    node.reset()
+    node.set_epoch(5)
+    next(node)  # As the thread of a Prefetcher does after a break.
+    wanted.set_epoch(5)
+    assert numbers(graph(node)) == numbers(graph(wanted))
+
+
+def test_a_state_saved_after_set_epoch_resumes_with_that_whole_epoch(reader):
+    node = reader(batch_size=4)
+    saver = tn.Loader(nodes.ToTorch(node))
+    list(saver)
+    node.set_epoch(5)
+    resumed = tn.Loader(nodes.ToTorch(reader(batch_size=4)))
+    resumed.load_state_dict(saver.state_dict())
+    assert numbers(resumed) == numbers(saver)
+
+
+@pytest.mark.parametrize(("chosen", "following"), [(0, 2), (1, 2), (5, 5)])
+def test_a_loaded_state_overrides_set_epoch_unless_it_is_from_an_earlier_epoch(chosen, following):
+    saver, resumed = (nodes.Reader(Counting(), batch_size=4) for _ in range(2))
+    saver.set_epoch(1)
+    saver.reset()
+    next(saver)
+    resumed.set_epoch(chosen)
+    resumed.reset(saver.state_dict())
+    assert next(resumed)["id"].tolist() == [4, 5, 6, 7]
+    resumed.reset()
+    assert resumed.state_dict()["epoch"] == following

@@ -128,8 +128,10 @@ def _kind(value: Any) -> tuple[Any, ...]:
 
 
 def _call(function: Callable[..., Any], data: Any, random: Draws) -> Any:
-    """`random` is for functions that need a second argument."""
+    """`random` is for functions that name it, or that need a second argument."""
     parameters = inspect.signature(function).parameters.values()
+    if any(p.name == "random" and p.kind != p.POSITIONAL_ONLY for p in parameters):
+        return function(data, random=random)
     needed = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) and p.default is p.empty]
     return function(data, random) if len(needed) > 1 else function(data)
 
