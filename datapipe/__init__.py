@@ -76,6 +76,8 @@ __all__ += transforms.__all__
 
 
 def __getattr__(name: str) -> Any:
+    if name == "readers":
+        return importlib.import_module(f"{__name__}.readers")
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)

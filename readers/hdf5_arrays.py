@@ -56,6 +56,14 @@ class HDF5File:
         self.blob.close()
 
 
+@functools.cache
+def _register_plugin_filters() -> None:
+    import hdf5plugin
+
+    # Importing it is not enough: netCDF4 points HDF5 at its own plugins, which were built for another HDF5.
+    hdf5plugin.register(force=True)
+
+
 def as_array(file: HDF5File, dataset: h5py.Dataset, path: str, **description: Any) -> Array:
     properties = dataset.id.get_create_plist()
     layout, dtype, shape = properties.get_layout(), dataset.dtype, dataset.shape
@@ -64,7 +72,7 @@ def as_array(file: HDF5File, dataset: h5py.Dataset, path: str, **description: An
     names = [_FILTER_NAMES.get(code) or name.decode(errors="replace").split(" ")[0] for code, _, _, name in filters]
     description["compression"] = "+".join(names) or None
     if any(code > 256 and code != 32000 for code in codes):
-        import hdf5plugin  # noqa: F401  Importing it registers its filters.
+        _register_plugin_filters()
     # The bytes mean what NumPy thinks only if the file's type is the plain one: not, say, 12 bits within 16.
     plain = is_numeric(dtype) and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
     if plain and math.prod(shape) and dataset.id.fileno == file.open().id.fileno:

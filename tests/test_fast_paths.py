@@ -19,6 +19,8 @@ from datapipe.memory import Memory
 from datapipe.readers import open_reader
 from datapipe.rng import BatchKeys, SampleKey
 
+hdf5plugin.register(force=True)  # netCDF4's own plugins can't write through h5py.
+
 DTYPES = ["?", "u1", "<i2", ">u2", ">i4", "<u8", "<f2", "<f4", ">f4", ">f8", "<c8", ">c16"]
 HDF5_FILTERS = [
     {},

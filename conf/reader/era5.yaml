@@ -5,6 +5,7 @@ defaults:
 
 fields: ??? # such as [2m_temperature] in Zarr or [t2m] in NetCDF: one step of every variable can be gigabytes
 sample_axis: null
+sample_groups: null
 static_fields: []
 time_window:
   inputs: 2

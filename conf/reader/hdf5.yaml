@@ -4,6 +4,7 @@ path: ???
 fields: null
 file_pattern: null
 sample_axis: auto
+sample_groups: null
 static_fields: []
 default_values: null
 time_window: null # such as {inputs: 2, targets: 1, axis: time}

@@ -172,7 +172,10 @@ class TorchLoader(Backend):
         if iterator is None:
             return
         if iterator._tasks_outstanding:
-            # torch would wait five seconds for each busy worker.
+            # torch would wait five seconds for each busy worker, and must not take their end for a crash.
+            if iterator._worker_pids_set:
+                torch.utils.data._utils.signal_handling._remove_worker_pids(id(iterator))
+                iterator._worker_pids_set = False
             for worker in iterator._workers:
                 worker.terminate()
         iterator._shutdown_workers()
