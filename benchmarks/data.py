@@ -249,6 +249,7 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "grid.nc": _grid_netcdf,
     "grid-npz": _npz,
     "grid-small": _small_hdf5,
+    "grid-small-more": _small_hdf5,
     "tiles-50k.h5": partial(_tiles, 50_000),
     "tiles-500k.h5": partial(_tiles, 500_000),
     "points": partial(_npy, {key: (CLOUDS, POINTS, width) for key, width in POINT_WIDTHS.items()}),

@@ -1,5 +1,6 @@
 """Turn saved results into Markdown tables and a chart."""
 
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,13 +32,24 @@ def _sides(row: Row) -> list[tuple[float, str]]:
     ]
 
 
+def leaders(row: Row) -> list[str]:
+    """Those who decide a row's ratios: ours, the two fastest peers and the fastest limit."""
+    ranked = sorted((name for name in row if "rates" in row[name]), key=lambda name: -max(row[name]["rates"]))
+    places = {"datapipe": len(row), "peer": 2, "limit": 1}
+    return [name for role, count in places.items() for name in [n for n in ranked if _role(n) == role][:count]]
+
+
 def _rate(result: dict[str, Any] | None) -> str:
     if result is None:
         return "-"
     if "error" in result:
         return "failed"
-    best, worst = max(result["rates"]), min(result["rates"])
-    return f"{best:,.0f} ({1 - worst / best:.0%})"
+    best = max(result["rates"])
+    return f"{best:,.0f} ({1 - statistics.median(result['rates']) / best:.0%})"
+
+
+def _ratio(rate: float, other: float, form: str) -> str:
+    return form.format(rate / other) if rate and other else "-"
 
 
 def _failure(error: str) -> str:
@@ -77,8 +89,8 @@ def _summary(name: str, row: Row, target: Target) -> list[str]:
         *([f"{nemo:,.0f}" if nemo else "-"] if name in HEADLINE else []),
         f"{peer:,.0f} {who}" if peer else "-",
         f"{limit:,.0f}" if limit else "-",
-        f"{rate / peer:.2f}x" if rate and peer else "-",
-        f"{rate / limit:.0%}" if rate and limit else "-",
+        _ratio(rate, peer, "{:.2f}x"),
+        _ratio(rate, limit, "{:.0%}"),
         ", ".join(goals),
         _verdict(name, row, target),
     ]
@@ -96,8 +108,8 @@ def _claims(name: str, result: dict[str, Any]) -> Iterable[list[str]]:
 def tables(results: Results) -> str:
     rows = {name: results["workloads"][name] for name in WORKLOADS if name in results["workloads"]}
     parts = [
-        f"{results['machine']}. Samples a second, best of three windows of {results['seconds']:g} s. "
-        "In brackets, the spread: how far the worst window fell below the best."
+        f"{results['machine']}. Samples a second, in the best window of {results['seconds']:g} s. "
+        "In brackets, the spread: how far the median window fell below the best."
     ]
     for title, group, nemo in (("Headline", HEADLINE, ["PhysicsNeMo"]), ("Further workloads", FURTHER, [])):
         header = ["Workload", "datapipe", *nemo, "Fastest peer", "Limit", "x peer", "Share of limit", "Target", "Met"]
@@ -109,6 +121,20 @@ def tables(results: Results) -> str:
         parts += ["### Every contender", _table(["Workload", "Samples a second (spread)"], lines)]
     parts.append("Versions: " + ", ".join(f"{name} {version}" for name, version in results["versions"].items()) + ".")
     return "\n\n".join(parts)
+
+
+def headline(results: Results) -> str:
+    """The README's short table."""
+    lines = []
+    for name in (name for name in HEADLINE if name in results["workloads"]):
+        row = results["workloads"][name]
+        (nemo, _), (peer, _), (limit, _) = _sides(row)
+        for target in HEADLINE[name].targets:
+            rate, _ = _fastest(row, [target.contender])
+            ratios = [_ratio(rate, nemo, "{:.1f}x"), _ratio(rate, peer, "{:.1f}x"), _ratio(rate, limit, "{:.0%}")]
+            lines.append([_title(name, target), f"{rate:,.0f}", *ratios])
+    header = ["Workload", "Samples a second", "x PhysicsNeMo", "x fastest peer", "Share of limit"]
+    return f"Shuffled, from a warm page cache, on {results['machine']}:\n\n{_table(header, lines)}"
 
 
 def _everyone(row: Row) -> str:
@@ -143,10 +169,14 @@ def chart(results: Results, path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
-def write_docs(results: Results, page: Path) -> None:
-    """Replace the marked part of `page`, and draw the chart beside it."""
-    text = page.read_text() if page.exists() else ""
+def _replace_marked(page: Path, part: str) -> None:
+    text = page.read_text()
     if START not in text or END not in text:
         raise SystemExit(f"{page} needs the lines {START} and {END}. Add them, then run again with --render.")
-    page.write_text(f"{text.partition(START)[0]}{START}\n\n{tables(results)}\n\n{END}{text.partition(END)[2]}")
-    chart(results, page.with_suffix(".png"))
+    page.write_text(f"{text.partition(START)[0]}{START}\n\n{part}\n\n{END}{text.partition(END)[2]}")
+
+
+def write_docs(results: Results, project: Path) -> None:
+    _replace_marked(project / "docs" / "benchmarks.md", tables(results))
+    _replace_marked(project / "README.md", headline(results))
+    chart(results, project / "docs" / "benchmarks.png")

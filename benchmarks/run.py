@@ -10,7 +10,7 @@ import platform
 import re
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -55,10 +55,11 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--only", type=names, default=known, help=f"any of: {', '.join([*GROUPS, *known])}")
     parser.add_argument("--contenders", type=names, default=families, help=f"full names, or: {', '.join(families)}")
     parser.add_argument("--seconds", type=float, default=0.5, help="the length of a window (default: 0.5)")
+    parser.add_argument("--rounds", type=int, default=3, help="the turns that a row's leaders get (default: 3)")
     parser.add_argument("--data", type=Path, default=PROJECT / ".bench-data", help="where data is written (7 GB)")
     parser.add_argument("--json", type=Path, help="save the results here, merged into those that the file holds")
     parser.add_argument("--render", action="store_true", help="measure nothing; report the results in --json")
-    parser.add_argument("--write-docs", action="store_true", help="update docs/benchmarks.md and its chart")
+    parser.add_argument("--write-docs", action="store_true", help="update the docs' tables and chart")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.only if name not in known]:
         parser.error(f"unknown workloads {unknown}. Choose from: {', '.join([*GROUPS, *known])}")
@@ -86,30 +87,38 @@ def _preload(contenders: Iterable[str]) -> None:
     gc.freeze()  # Or each child's collector would walk, and copy, every other contender's modules.
 
 
+def _steps(arguments: argparse.Namespace, results: report.Results) -> Iterator[tuple[str, str]]:
+    """Every contender of a workload once, and then its leaders in turns, since a shared machine's speed drifts."""
+    for name in arguments.only:
+        entrants = WORKLOADS[name].contenders if name in WORKLOADS else ["datapipe"]
+        chosen = [contender for contender in entrants if _matches(contender, arguments.contenders)]
+        yield from ((name, contender) for contender in chosen)
+        if name in WORKLOADS:
+            leaders = report.leaders({contender: results["workloads"][name][contender] for contender in chosen})
+            yield from ((name, contender) for contender in leaders * (arguments.rounds - 1))
+
+
 def _run(arguments: argparse.Namespace, results: report.Results) -> bool:
     """Measure into `results`, saving after each step. Returns whether every contender worked."""
     root, run, failed = arguments.data.resolve(), time.strftime("%Y-%m-%dT%H:%M:%S"), False
-    steps = [
-        (name, contender)
-        for name in arguments.only
-        for contender in (WORKLOADS[name].contenders if name in WORKLOADS else ["datapipe"])
-        if _matches(contender, arguments.contenders)
-    ]
     os.environ.update(OFFLINE)
     data.marker(root, "shards-datapipe").unlink(missing_ok=True)  # They are the work of the code under test.
-    _preload(contender for _, contender in steps)
+    _preload(arguments.contenders)
     results.update(_setting(arguments.seconds))
-    for name, contender in steps:
-        result: dict[str, Any] = {"run": run, "seconds": arguments.seconds}
-        start = time.perf_counter()
+    for name, contender in _steps(arguments, results):
+        row, key = (
+            (results["scale"], name) if name in CLAIMS else (results["workloads"].setdefault(name, {}), contender)
+        )
+        if row.get(key, {}).get("run") != run:
+            row[key] = {"run": run, "seconds": arguments.seconds}
+        result, start = row[key], time.perf_counter()
         try:
             if name in CLAIMS:
-                results["scale"][name] = result
                 result["figures"] = CLAIMS[name](root, arguments.seconds)
             else:
-                results["workloads"].setdefault(name, {})[contender] = result
                 workload = WORKLOADS[name]
-                result["rates"] = measure.rates(workload, workload.contenders[contender], root, arguments.seconds)
+                rates = measure.rates(workload, workload.contenders[contender], root, arguments.seconds)
+                result.setdefault("rates", []).extend(rates)
         except measure.FailedError as error:
             result["error"], failed = str(error), True
         print(
@@ -128,7 +137,7 @@ def main() -> int:
     worked = arguments.render or _run(arguments, results)
     print(report.tables(results))
     if arguments.write_docs:
-        report.write_docs(results, PROJECT / "docs" / "benchmarks.md")
+        report.write_docs(results, PROJECT)
     return 0 if worked else 1
 
 

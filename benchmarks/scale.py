@@ -45,9 +45,11 @@ def _cost(source: Any, batch: int, seconds: float, options: dict[str, Any]) -> t
 def _tenfold(sources: dict[str, Any], batch: int, seconds: float, **options: Any) -> list[Figure]:
     """The cost and the memory for a small source and for one ten times its size."""
     small, large = sources
-    cost, memory = {}, {}
-    for name, source in sources.items():
-        cost[name], memory[name] = forked(partial(_cost, source, batch, seconds, options))
+    cost: dict[str, float] = {}
+    memory = {}
+    for name in [*sources] * 2:
+        found, memory[name] = forked(partial(_cost, sources[name], batch, seconds, options))
+        cost[name] = min(found, cost.get(name, found))
     return [
         *(_figure(f"cost a sample, {name}", cost[name], "µs") for name in sources),
         _figure(f"cost a sample, {large} over {small}", cost[large] / cost[small], "x", SAME_COST),
@@ -66,8 +68,10 @@ def more_samples(root: Path, seconds: float) -> list[Figure]:
 
 
 def more_files(root: Path, seconds: float) -> list[Figure]:
-    files = sorted(_ready(root, "grid-small").iterdir())
-    return _tenfold({"1,000 files": files[:1000], "10,000 files": files}, 50, seconds)
+    """Once across the number of files that are kept open, which is 1,024, and once beyond it."""
+    files = [file for name in ("grid-small", "grid-small-more") for file in sorted(_ready(root, name).iterdir())]
+    pairs = [{f"{count:,} files": files[:count] for count in (small, 10 * small)} for small in (1000, 2000)]
+    return [figure for sources in pairs for figure in _tenfold(sources, 50, seconds)]
 
 
 def more_points(root: Path, seconds: float) -> list[Figure]:

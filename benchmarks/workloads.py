@@ -155,6 +155,14 @@ FURTHER = {
         batch=50,
         settle=20,
     ),
+    "small-files-cold": _grid(
+        "10,000 small HDF5 files, first epoch, cold cache",
+        "grid-small",
+        ours.read("HDF5Reader") | peers.torch(samples.hdf5_file),
+        length=data.SMALL_FILES,
+        batch=50,
+        cold=True,
+    ),
     "uniform": _points(
         "points, HDF5, uniform",
         "points-hdf5",

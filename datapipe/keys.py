@@ -1,14 +1,18 @@
 """Field names. A nested key is `("surface", "p")` in a TensorDict and `"surface/p"` everywhere else."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from tensordict import TensorDict
 
 from datapipe.errors import DataError, choices
 from datapipe.options import plain
 
 Key = str | Sequence[str]
+_LEAVES = (np.ndarray, torch.Tensor)
+_CPU = torch.device("cpu")
 
 
 def name_of(key: Key, option: str = "") -> str:
@@ -35,23 +39,32 @@ def path_of(name: str) -> tuple[str, ...]:
 def flatten(data: Any) -> dict[str, Any]:
     """The leaves of a TensorDict or of nested dicts, by name."""
     flat: dict[str, Any] = {}
-    for name, value in _leaves(data, ""):
-        if name in flat:
-            raise DataError(f"Two fields are both named {name!r}. Rename one of them.")
-        flat[name] = value
+    _add_leaves(data, "", flat)
     return flat
 
 
-def _leaves(data: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+def _add_leaves(data: Any, prefix: str, flat: dict[str, Any]) -> None:
     for key, value in data.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{name_of(key)}/")
+        name = prefix + name_of(key)
+        if type(value) not in _LEAVES and isinstance(value, Mapping):
+            _add_leaves(value, f"{name}/", flat)
+        elif name in flat:
+            raise DataError(f"Two fields are both named {name!r}. Rename one of them.")
         else:
-            yield prefix + name_of(key), value
+            flat[name] = value
 
 
 def nest(flat: Mapping[str, Any], batch_size: Sequence[int] = (), device: Any = "cpu") -> TensorDict:
     """The inverse of `flatten`."""
+    return TensorDict(_tree(flat), batch_size=batch_size, device=device)
+
+
+def nest_checked(flat: Mapping[str, torch.Tensor], batch_size: Sequence[int] = ()) -> TensorDict:
+    """`nest`, in a tenth of the time, for CPU tensors whose shapes are known to start with `batch_size`."""
+    return TensorDict._new_unsafe(_tree(flat), torch.Size(batch_size), _CPU)
+
+
+def _tree(flat: Mapping[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for name, value in flat.items():
         *groups, last = name.split("/")
@@ -63,7 +76,7 @@ def nest(flat: Mapping[str, Any], batch_size: Sequence[int] = (), device: Any = 
         if not isinstance(node, dict) or last in node:
             raise DataError(f"{name!r} clashes with another field: one name can't be both an array and a group.")
         node[last] = value
-    return TensorDict(tree, batch_size=batch_size, device=device)
+    return tree
 
 
 def check_field(name: str, fields: Collection[str], role: str) -> None:

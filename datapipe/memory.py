@@ -29,16 +29,19 @@ def is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "biufc" and dtype.newbyteorder("=") in TORCH_DTYPES
 
 
-def as_tensor(value: Any, name: str) -> torch.Tensor:
-    """`value` as a CPU tensor of the same dtype. It may share memory with `value`."""
+def as_tensor(value: Any, name: str, *, copy: bool = False) -> torch.Tensor:
+    """`value` as a CPU tensor of the same dtype. Without `copy`, it may share memory with `value`."""
     if isinstance(value, torch.Tensor):
-        return value.detach().cpu()
+        tensor = value.detach().cpu()
+        return tensor.clone(memory_format=torch.contiguous_format) if copy else tensor
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise DataError(f"field {name!r} has masked values, which a tensor can't hold. Return `array.filled(...)`.")
     array = np.asarray(value)
     if not is_numeric(array.dtype):
         raise DataError(f"field {name!r} has dtype {array.dtype}, which torch lacks. Convert it, or make it metadata.")
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
+    if copy or not (array.flags.carray and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
 
 
 def copied(value: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDict
 
 from datapipe.errors import DataError, SampleError, describe
-from datapipe.keys import flatten, nest
+from datapipe.keys import flatten, nest_checked
 from datapipe.memory import Memory, as_tensor, copied
 from datapipe.options import integer, overrides
 from datapipe.rng import BatchKeys, SampleKey, Scope, current_scope
@@ -27,7 +27,7 @@ class BatchRequest:
     def __init__(self, keys: BatchKeys, memory: Memory) -> None:
         self.keys = keys
         self._memory = memory
-        self._handed_out: list[np.ndarray] = []
+        self._handed_out: dict[int, np.ndarray] = {}
 
     @property
     def indices(self) -> np.ndarray:
@@ -41,16 +41,18 @@ class BatchRequest:
     def empty(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
         """An array to fill and return, batch axis first. It becomes part of the batch with no further copy."""
         array = self._memory.empty(shape, dtype)
-        self._handed_out.append(array)
+        self._handed_out[id(array)] = array
         return array
 
     def _tensor(self, value: Any, name: str) -> torch.Tensor:
-        if isinstance(value, np.ndarray) and value.flags.c_contiguous and value.dtype.isnative:
-            for array in self._handed_out:
-                if value is array or value.base is array:
-                    return self._memory.tensor(value)
-        tensor = as_tensor(value, name)
-        return self._memory.empty_tensor(tensor.shape, tensor.dtype).copy_(tensor)
+        ours = id(value) in self._handed_out or (isinstance(value, np.ndarray) and id(value.base) in self._handed_out)
+        in_place = ours and value.flags.c_contiguous and value.dtype.isnative
+        value = value if in_place else as_tensor(value, name)
+        if value.shape[:1] != self.keys.indices.shape:
+            raise DataError(f"_load_batch gave {name!r} the shape {tuple(value.shape)} for {len(self.keys)} samples.")
+        if in_place:
+            return self._memory.tensor(value)
+        return self._memory.empty_tensor(value.shape, value.dtype).copy_(value)
 
 
 def _recording(hook: Callable[..., Any], base: Callable[..., None]) -> Callable[..., Any]:
@@ -257,10 +259,7 @@ class Reader(BaseReader, ABC):
         if values is None:
             return None
         fields = {name: request._tensor(value, name) for name, value in flatten(values).items()}
-        for name, field in fields.items():
-            if field.shape[:1] != (len(keys),):
-                raise DataError(f"_load_batch gave {name!r} the shape {tuple(field.shape)} for {len(keys)} samples.")
-        return nest(fields, (len(keys),))
+        return nest_checked(fields, (len(keys),))
 
     def _read_keyed_metadata(self, key: SampleKey) -> Metadata:
         """The metadata of a sample that was loaded as part of a whole batch."""

@@ -122,7 +122,7 @@ class Draws:
 def seed_globals(bits: int) -> None:
     """Seed the global generators of Python, NumPy and torch (on the CPU)."""
     random.seed(bits)
-    np.random.seed((bits >> 32, bits & 0xFFFFFFFF))
+    np.random.seed(bits >> 32)  # torch has the same generator, and takes the low half.
     torch.default_generator.manual_seed(bits)
 
 

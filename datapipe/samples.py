@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 
 from datapipe.errors import DataError
-from datapipe.keys import flatten, nest
+from datapipe.keys import flatten, nest_checked
 from datapipe.locks import ProcessLock
 from datapipe.memory import as_tensor
 from datapipe.options import flag, plain
@@ -90,21 +90,17 @@ class BaseReader(Draws):
         """Subsample loaded values and wrap them. Text becomes metadata."""
         if not isinstance(values, Mapping):
             raise DataError(f"{type(self).__name__} must load a dict of tensors, not a {type(values).__name__}.")
-        loaded, metadata = {}, {}
+        # The values may be views of the reader's own arrays, which an in-place transform must not reach.
+        cut = () if self._supports_coordinated_subsampling else self._subsampling_groups
+        copied_by_cut = {name for group in cut for name in group.target_keys}
+        fields, metadata = {}, {}
         for name, value in flatten(values).items():
             if not isinstance(value, torch.Tensor) and (text := _text(value)) is not None:
                 metadata[name] = text
             else:
-                loaded[name] = as_tensor(value, name)
-        fields = dict(loaded)
-        if not self._supports_coordinated_subsampling:
-            subsample(fields, self._subsampling_groups, key)
-        if copy:
-            # The values may be views of the reader's own arrays, which an in-place transform must not reach.
-            for name, value in loaded.items():
-                if fields[name] is value:
-                    fields[name] = value.clone(memory_format=torch.contiguous_format)
-        return nest(fields), metadata
+                fields[name] = as_tensor(value, name, copy=copy and name not in copied_by_cut)
+        subsample(fields, cut, key)
+        return nest_checked(fields), metadata
 
     def close(self) -> None:
         """Release open handles. Built-in readers reopen them on demand."""

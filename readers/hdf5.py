@@ -9,6 +9,7 @@ import numpy as np
 from datapipe.arrays import ArrayReader, Source
 from datapipe.limits import check_tree
 from datapipe.readers.hdf5_arrays import HDF5File, as_array
+from datapipe.readers.hdf5_twins import as_twin, remember
 from datapipe.storage.location import Location
 
 _SCALE_BOOKKEEPING = {"CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
@@ -26,10 +27,15 @@ class HDF5Reader(ArrayReader):
 
 def open_hdf5(location: Location, skip: Collection[str] = ()) -> Source:
     """Describe the file, apart from the groups and datasets at the paths `skip`."""
-    file = HDF5File(location, skip)
+    blob = location.blob()
+    if not skip and (twin := as_twin(blob)):
+        return twin
+    file = HDF5File(blob, skip)
     source = Source(resources=[file])
     try:
         _add_group(file, file.open(), "", (), source)
+        if not skip and not file.links_out:
+            remember(blob, source)
     finally:
         # Most reads go by offset, and an open file would lock writers out.
         file.close()
@@ -56,6 +62,7 @@ def _add_group(file: HDF5File, group: h5py.Group, prefix: str, parents: tuple[An
             else:
                 raise
             continue
+        file.links_out |= node.id.fileno != group.id.fileno
         if isinstance(node, h5py.Dataset):
             _add_dataset(file, node, path, source)
         elif not isinstance(node, h5py.Group):

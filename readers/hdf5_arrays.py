@@ -1,5 +1,6 @@
 """HDF5 datasets. h5py holds one lock for the process, so where it can it only tells where the bytes are."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -25,17 +26,29 @@ _SHUFFLE = 2
 _COMPRESSORS = {1: "zlib", 32001: "blosc", 32015: "zstd"}
 _FILTER_NAMES = {1: "gzip", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
 _MAX_LISTED_CHUNKS = 1 << 18
-_LISTING = ProcessLock()
+_LISTING, _REGISTERING = ProcessLock(), ProcessLock()
+
+
+@functools.cache
+def _register_plugin_filters() -> None:
+    import hdf5plugin
+
+    # Importing it is not enough: netCDF4 points HDF5 at its own plugins, which were built for another HDF5.
+    for name in hdf5plugin.FILTERS:
+        with contextlib.suppress(RuntimeError):  # The program has a dataset open that uses the filter.
+            hdf5plugin.register(name, force=True)
 
 
 def _open(blob: Blob) -> tuple[h5py.File, dict[str, h5py.Dataset]]:
+    with _REGISTERING:
+        _register_plugin_filters()
     return h5py.File(blob.file() if blob.location.remote else str(blob.location), "r"), {}
 
 
 class HDF5File:
-    def __init__(self, location: Location, skipped: Collection[str] = ()) -> None:
-        self.blob, self.skipped = location.blob(), skipped
-        self.nodes = 0
+    def __init__(self, blob: Blob, skipped: Collection[str] = ()) -> None:
+        self.blob, self.skipped = blob, skipped
+        self.nodes, self.links_out = 0, False
         self._handle = Handle(functools.partial(_open, self.blob))
 
     def open(self) -> h5py.File:
@@ -56,14 +69,6 @@ class HDF5File:
         self.blob.close()
 
 
-@functools.cache
-def _register_plugin_filters() -> None:
-    import hdf5plugin
-
-    # Importing it is not enough: netCDF4 points HDF5 at its own plugins, which were built for another HDF5.
-    hdf5plugin.register(force=True)
-
-
 def as_array(file: HDF5File, dataset: h5py.Dataset, path: str, **description: Any) -> Array:
     properties = dataset.id.get_create_plist()
     layout, dtype, shape = properties.get_layout(), dataset.dtype, dataset.shape
@@ -71,8 +76,6 @@ def as_array(file: HDF5File, dataset: h5py.Dataset, path: str, **description: An
     codes = [code for code, *_ in filters]
     names = [_FILTER_NAMES.get(code) or name.decode(errors="replace").split(" ")[0] for code, _, _, name in filters]
     description["compression"] = "+".join(names) or None
-    if any(code > 256 and code != 32000 for code in codes):
-        _register_plugin_filters()
     # The bytes mean what NumPy thinks only if the file's type is the plain one: not, say, 12 bits within 16.
     plain = is_numeric(dtype) and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
     if plain and math.prod(shape) and dataset.id.fileno == file.open().id.fileno:

@@ -36,7 +36,7 @@ class PDEBenchReader(TrajectoryReader):
         super().__init__(path, **options)
 
     def _open_source(self, location: Location) -> Source:
-        file = HDF5File(location)
+        file = HDF5File(location.blob())
         try:
             names = list(file.open())
             if names and all(name.isdecimal() for name in names):

@@ -2,6 +2,8 @@
 
 import json
 import math
+import operator
+import sys
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
@@ -9,6 +11,8 @@ import numpy as np
 import torch
 
 from datapipe.arrays.contiguous import ContiguousArray
+from datapipe.arrays.reading import Empty
+from datapipe.arrays.spanning import Span
 from datapipe.errors import DataError, describe
 from datapipe.limits import check_header_size
 from datapipe.locks import ProcessLock
@@ -90,17 +94,49 @@ class Contents:
                 )
             if not fits:
                 raise ValueError(f"{name!r} does not have the {samples} samples that the index lists")
-        self._offsets = {name: start + header[values_name(name)]["data_offsets"][0] for name in self.stacked}
+        self.offsets = {name: start + header[values_name(name)]["data_offsets"][0] for name in self.stacked}
         self.signature = None if self._ragged else [array.shape[1:] for array in self.stacked.values()]
 
     def sample(self, name: str, row: int) -> ContiguousArray:
         if name in self.stacked:
             shape, dtype = self.stacked[name].shape[1:], self.stacked[name].dtype
-            offset = self._offsets[name] + row * math.prod(shape) * dtype.itemsize
+            offset = self.offsets[name] + row * math.prod(shape) * dtype.itemsize
         else:
             first, dtype, shapes, starts = self._ragged[name]
             shape, offset = shapes[row].tolist(), first + int(starts[row]) * dtype.itemsize
         return ContiguousArray(self.blob, offset, shape, dtype.newbyteorder("<"))
+
+
+class ShardGroup:
+    """The shards from which a batch is drawn."""
+
+    def __init__(self, shards: list[Contents]) -> None:
+        self._shards, self._buffers = shards, [shard.blob.mapped() for shard in shards]
+        first = shards[0]
+        self._stacks = first.signature is not None and all(shard.signature == first.signature for shard in shards)
+        self._spans: dict[str, Span | None] = {}
+        if self._stacks and None not in self._buffers and sys.byteorder == "little":
+            for name, array in first.stacked.items():
+                width = math.prod(array.shape[1:]) * array.dtype.itemsize
+                self._spans[name] = Span.over(self._buffers, [shard.offsets[name] for shard in shards], width)
+
+    def is_of(self, shards: list[Contents]) -> bool:
+        return shards == self._shards and all(map(operator.is_, self._buffers, [s.blob.mapped() for s in shards]))
+
+    def read(self, sources: np.ndarray, rows: np.ndarray, empty: Empty) -> dict[str, np.ndarray] | None:
+        """Row `rows[i]` of shard `sources[i]` for each i, stacked, or None if samples differ in shape."""
+        if not self._stacks:
+            return None
+        batch = {}
+        for name, array in self._shards[0].stacked.items():
+            batch[name] = out = empty((len(rows), *array.shape[1:]), array.dtype)
+            if span := self._spans.get(name):
+                span.gather(sources, rows, out)
+                continue
+            for source, shard in enumerate(self._shards) if out.size else ():
+                places = np.flatnonzero(sources == source)
+                shard.stacked[name].gather(1, rows[places], out, places)
+        return batch
 
 
 class Shard:

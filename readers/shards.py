@@ -15,7 +15,7 @@ from datapipe.errors import DataError, listing
 from datapipe.keys import Key, check_field, names_of, path_of
 from datapipe.memory import Memory
 from datapipe.reader import BatchRequest, Reader
-from datapipe.readers.shard_file import Contents, Shard, carrier
+from datapipe.readers.shard_file import Contents, Shard, ShardGroup, carrier
 from datapipe.rng import BatchKeys
 from datapipe.samples import Metadata
 from datapipe.shard_format import INDEX_NAME, MAX_INDEX_BYTES, parse_index, unpack_metadata
@@ -38,6 +38,7 @@ class TensorShardsReader(Reader):
     markers = (INDEX_NAME,)
     _reads_whole_shards = True
     _fresh_samples = True
+    _last_group: ShardGroup | None = None
 
     def __init__(
         self,
@@ -112,21 +113,18 @@ class TensorShardsReader(Reader):
     def _load_batch(self, request: BatchRequest) -> dict[str, Any] | None:
         if self._subsampling_groups:
             return None
-        numbers = self._offsets.searchsorted(request.indices, side="right") - 1
+        numbers = self._offsets[1:].searchsorted(request.indices, side="right")
         rows = request.indices - self._offsets[numbers]
-        shares: list[tuple[Contents, np.ndarray, np.ndarray | None]] = []
-        for number in set(numbers.tolist()):
-            places = np.flatnonzero(numbers == number)
-            shares.append((self._files[number].contents(), rows[places], None if len(places) == len(rows) else places))
-        first = shares[0][0]
-        if first.signature is None or any(contents.signature != first.signature for contents, _, _ in shares):
-            return None
-        batch = {}
-        for name, array in first.stacked.items():
-            batch[name] = out = request.empty((len(rows), *array.shape[1:]), array.dtype)
-            for contents, own_rows, own_places in shares if out.size else ():
-                contents.stacked[name].gather(1, own_rows, out, own_places)
-        return batch
+        used = sorted(set(numbers.tolist()))
+        group = self._group([self._files[number].contents() for number in used])
+        return group.read(np.array(used).searchsorted(numbers), rows, request.empty)
+
+    def _group(self, shards: list[Contents]) -> ShardGroup:
+        """Most batches come from the same shards as the one before."""
+        group = self._last_group
+        if group is None or not group.is_of(shards):
+            group = self._last_group = ShardGroup(shards)
+        return group
 
     def _read_keyed_batch(self, keys: BatchKeys, memory: Memory) -> TensorDict | None:
         batch = super()._read_keyed_batch(keys, memory)
@@ -150,9 +148,7 @@ class TensorShardsReader(Reader):
         return np.diff(self._offsets)
 
     def _shards_holding(self, indices: np.ndarray) -> list[Shard]:
-        return [
-            self._files[after - 1] for after in dict.fromkeys(self._offsets.searchsorted(indices, "right").tolist())
-        ]
+        return [self._files[n] for n in dict.fromkeys(self._offsets[1:].searchsorted(indices, "right").tolist())]
 
     @property
     def _source_locations(self) -> list[Location]:
@@ -161,7 +157,11 @@ class TensorShardsReader(Reader):
     def _origin_of(self, index: int) -> str:
         return str(self._find(index)[0].location)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_last_group": None}
+
     def _release_handles(self) -> None:
+        self._last_group = None
         for shard in self._files:
             shard.drop()
 

@@ -82,14 +82,14 @@ def shard(path, count=5):
 @pytest.fixture
 def decoded(monkeypatch):
     """The kind of each file that DALI itself has decoded."""
-    kinds, decode = [], NativeReader._decode_item
+    kinds, decode = [], NativeReader._decode
 
     def counted(self, recipe, files):
         result = decode(self, recipe, files)
         kinds.extend([recipe.kind] * len(files))
         return result
 
-    monkeypatch.setattr(NativeReader, "_decode_item", counted)
+    monkeypatch.setattr(NativeReader, "_decode", counted)
     return kinds
 
 

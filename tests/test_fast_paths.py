@@ -1,5 +1,6 @@
 """The whole-batch path, the per-sample path and each format's own library all give the same values."""
 
+import mmap
 import tempfile
 import warnings
 from pathlib import Path
@@ -14,6 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from zarr import codecs
 
+from datapipe.arrays.codecs import Codec
+from datapipe.arrays.spanning import Span
 from datapipe.keys import flatten
 from datapipe.memory import Memory
 from datapipe.readers import open_reader
@@ -159,3 +162,75 @@ def test_batches_and_samples_equal_the_librarys_values(write, data):
                         np.testing.assert_array_equal(
                             found.numpy(), values.astype(dtype.newbyteorder("=")), strict=True
                         )
+
+
+@settings(max_examples=60)
+@given(data=st.data())
+def test_a_span_gathers_the_rows_that_indexing_gives(data):
+    width = data.draw(st.sampled_from([1, 4, 64, 96, 4096, 12288]))
+    offsets = data.draw(st.lists(st.sampled_from([0, 8, 64, 192]), min_size=1, max_size=4))
+    buffers = [mmap.mmap(-1, offset + 5 * width) for offset in offsets]
+    arrays = [np.ndarray((5, width), np.uint8, buffer, offset) for buffer, offset in zip(buffers, offsets, strict=True)]
+    for seed, array in enumerate(arrays):
+        array[:] = np.random.default_rng(seed).integers(0, 256, array.shape)
+    picks = data.draw(st.lists(st.tuples(st.integers(0, len(arrays) - 1), st.integers(0, 4)), min_size=1))
+    span = Span.over(buffers, offsets, width)
+    if span is None:
+        assert len(set(offsets)) > 1 or width % 64
+        return
+    out = np.empty((len(picks), width), np.uint8)
+    span.gather(*np.array(picks).T, out)
+    np.testing.assert_array_equal(out, [arrays[source][row] for source, row in picks])
+
+
+@given(width=st.sampled_from([2, 4, 8, 16]), count=st.integers(1, 3000), seed=st.integers(0, 9))
+def test_unshuffling_equals_numcodecs(width, count, seed):
+    values = np.random.default_rng(seed).integers(0, 256, width * count, np.uint8)
+    shuffled = numcodecs.Shuffle(width).encode(values).tobytes()
+    np.testing.assert_array_equal(Codec(None, width).decode(shuffled, len(values)), values)
+
+
+@settings(max_examples=30)
+@given(rows=st.lists(st.integers(0, 11), min_size=1, max_size=12), width=st.integers(1, 600), checksum=st.booleans())
+def test_zstd_chunks_decoded_together_equal_zarrs(rows, width, checksum):
+    with tempfile.TemporaryDirectory() as folder:
+        values = np.random.default_rng(width).integers(0, 9, (12, width)).astype("f4")
+        values[3] = 0  # A chunk that is left unwritten.
+        compressor = codecs.ZstdCodec(checksum=checksum)
+        array = zarr.create_array(f"{folder}/a.zarr", data=values, chunks=(1, width), compressors=compressor)
+        keys = BatchKeys.of([SampleKey(0, 0, row) for row in rows])
+        batch = open_reader(f"{folder}/a.zarr")._read_keyed_batch(keys, Memory())
+        np.testing.assert_array_equal(batch["data"], array[...][rows])
+
+
+def test_a_truncated_zstd_chunk_that_swallows_the_next_is_noticed():
+    noise, zeros = (numcodecs.Zstd().encode(raw) for raw in (np.random.default_rng(0).bytes(512), bytes(512)))
+    rows = np.empty((2, 512), np.uint8)
+    assert Codec("zstd").decode_rows([noise, zeros], rows)
+    assert not Codec("zstd").decode_rows([noise[: -len(zeros)], zeros], rows)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(*[st.booleans()] * 4), min_size=2, max_size=5))
+def test_hdf5_files_of_one_size_are_each_read_as_h5py_reads_them(files):
+    with tempfile.TemporaryDirectory() as folder:
+        for number, (integers, swapped, wide, other_note) in enumerate(files):
+            with h5py.File(f"{folder}/{number}.h5", "w") as file:
+                for name in "vu" if swapped else "uv":
+                    values = np.arange(6, dtype="i4" if integers else "f4") + number + ord(name)
+                    file[name] = values.reshape((2, 3) if wide else (3, 2))
+                file["u"].attrs["note"] = "abc" if other_note else "xyz"
+        for data, metadata in open_reader(folder):
+            with h5py.File(metadata["source_file"]) as file:
+                assert metadata["u@note"] == file["u"].attrs["note"]
+                for name in "uv":
+                    np.testing.assert_array_equal(data[name].numpy(), file[name][...], strict=True)
+
+
+def test_h5py_opens_only_the_first_of_files_that_differ_in_their_values_alone(tmp_path, monkeypatch):
+    for number in range(5):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file["u"] = np.full(7, number)
+    reader = open_reader(tmp_path)
+    monkeypatch.setattr(h5py, "File", None)
+    assert [data["u"].tolist() for data, _ in reader] == [[number] * 7 for number in range(5)]

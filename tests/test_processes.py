@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -239,3 +240,20 @@ def test_workers_give_the_same_values_after_the_parent_has_read(tmp_path, method
         assert run(loader) == wanted
     plain = torch.utils.data.DataLoader(dataset, 4, collate_fn=list, num_workers=1, multiprocessing_context=method)
     assert [data["data"].tolist() for batch in plain for data, _ in batch] == values.tolist() * 7
+
+
+class Large(dp.Reader):
+    def _load_sample(self, index):
+        return {"row": np.full(20_000 + index % 3 * 15_000, index, np.int32)}
+
+    def __len__(self):
+        return 40
+
+
+@pytest.mark.parametrize("prefetch_factor", [1, 2])
+def test_a_worker_never_overwrites_shared_memory_that_is_yet_to_be_copied(monkeypatch, prefetch_factor):
+    opened = dp.TorchLoader._opened
+    monkeypatch.setattr(dp.TorchLoader, "_opened", lambda *arguments: time.sleep(0.01) or opened(*arguments))
+    with dp.DataLoader(Large(), num_workers=2, prefetch_factor=prefetch_factor) as loader:
+        next(iter(loader))
+        assert [batch["row"].unique().tolist() for batch in list(loader)] == [[index] for index in range(40)]

@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,15 +75,23 @@ class ChunkedArray(Array):
     def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
         if not (depth and self._plain and self.chunks == (1,) * depth + self.shape[depth:]):
             return super().gather(depth, slabs, out, places)
-        rows, rest = out.reshape(len(out), -1).view(np.uint8), (0,) * (self.ndim - depth)
-        cells = [(*point, *rest) for point in np.transpose(np.unravel_index(slabs, self.shape[:depth])).tolist()]
-        uses: dict[Cell, list[int]] = {}
-        for cell, place in zip(cells, range(len(out)) if places is None else places.tolist(), strict=True):
-            uses.setdefault(cell, []).append(place)
-        for (cell, targets), data in zip(uses.items(), self._fetched(list(uses)), strict=True):
-            self._decoded(cell, data, rows[targets[0]])
-            for place in targets[1:]:
-                rows[place] = rows[targets[0]]
+        rows, rest = out.reshape(len(out), -1).view(np.uint8), [[0] * len(slabs)] * (self.ndim - depth)
+        cells = list(zip(*(axis.tolist() for axis in np.unravel_index(slabs, self.shape[:depth])), *rest, strict=True))
+        targets = range(len(out)) if places is None else places.tolist()
+        firsts = dict(zip(reversed(cells), reversed(targets), strict=True))
+        fetched: Iterable[Any]
+        if places is None and len(firsts) == len(cells) <= self._at_once:
+            distinct, fetched = cells, self._fetch(cells)
+            if self._codec.decode_rows(fetched, rows):
+                return
+        else:
+            distinct = list(dict.fromkeys(cells))
+            fetched = self._fetched(distinct)
+        for cell, data in zip(distinct, fetched, strict=True):
+            self._decoded(cell, data, rows[firsts[cell]])
+        for cell, place in zip(cells, targets, strict=True):
+            if place != firsts[cell]:
+                rows[place] = rows[firsts[cell]]
 
     def _decoded(self, cell: Cell, data: Any, into: np.ndarray | None) -> np.ndarray:
         """The chunk's values. `into`, a flat uint8 array, receives them too."""

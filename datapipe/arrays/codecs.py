@@ -2,6 +2,7 @@
 
 import struct
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,29 @@ import numpy as np
 import zstandard
 
 _BLOSC_SIZES = struct.Struct("<4xI4xI")
+_BLOSC_STORED = struct.Struct("<4B5I")
+"""Two versions, flags, element size; bytes in all, in a block and in the frame; the block's offset and its bytes."""
+_BLOSC_SHUFFLED_UNSPLIT = 0x11
+_BLOSC_BLOCK_SIZES = range(1 << 10, 1 << 28)
+_JOINED_UP_TO = 1 << 16
+_UNWRITTEN = np.frombuffer(b"\x9d\x1c\xe7unwritten\x03\xb8\x5a\xf1", np.uint8)
 _local = threading.local()
 
 
+def _declares(frame: Any, size: int) -> bool:
+    try:
+        return zstandard.frame_content_size(frame) == size
+    except zstandard.ZstdError:
+        return False
+
+
 def _zstd(data: Any, out: np.ndarray) -> int:
+    from numcodecs import zstd
+
+    # Its build is a fifth faster, but it does not say how much it wrote.
+    if _declares(data, len(out)):
+        zstd.decompress(data, out)
+        return len(out)
     try:
         context = _local.zstd
     except AttributeError:
@@ -40,15 +60,16 @@ COMPRESSORS = frozenset(_FILLING | _RETURNING)
 
 
 def _unshuffle(planes: np.ndarray, out: np.ndarray) -> None:
-    if len(planes) not in (2, 4):
-        out.reshape(-1, len(planes))[...] = planes.T
+    from numcodecs import blosc
+
+    width, size = len(planes), planes.size
+    if size not in _BLOSC_BLOCK_SIZES or width > 255:
+        out.reshape(-1, width)[...] = planes.T
         return
-    # NumPy vectorises shifts of whole words, but not strided copies of bytes.
-    words = out.view(f"<u{len(planes)}")
-    words[:] = planes[-1]
-    for plane in planes[-2::-1]:
-        words <<= 8
-        words |= plane
+    # Blosc has the only vectorised unshuffle at hand, so dress the bytes as a frame of one uncompressed block.
+    head = _BLOSC_STORED.size
+    header = _BLOSC_STORED.pack(2, 1, _BLOSC_SHUFFLED_UNSPLIT, width, size, size, head + size, head - 4, size)
+    blosc.decompress(b"".join([header, planes.data]), out)
 
 
 def checked(data: Any) -> Any:
@@ -68,6 +89,27 @@ class Codec:
     compressor: str | None = None
     shuffle: int = 1
     checksum: bool = False
+
+    def decode_rows(self, chunks: Sequence[Any], rows: np.ndarray) -> bool:
+        """Try to decode each chunk into its row in one call, as giving up the GIL costs more than a small chunk does.
+
+        False leaves it to `decode`, which also tells what is wrong with a chunk.
+        """
+        from numcodecs import zstd
+
+        size = rows.shape[1]
+        if self != Codec("zstd") or not len(_UNWRITTEN) <= size <= _JOINED_UP_TO:
+            return False
+        if not all(isinstance(chunk, bytes | memoryview) and _declares(chunk, size) for chunk in chunks):
+            return False
+        # A truncated frame could swallow the next one, which shows as an end that was never reached.
+        end = rows[-1, -len(_UNWRITTEN) :]
+        end[:] = _UNWRITTEN
+        try:
+            zstd.decompress(b"".join(chunks), rows)
+        except (RuntimeError, ValueError):
+            return False
+        return end.tobytes() != _UNWRITTEN.tobytes()
 
     def decode(self, data: Any, size: int, out: np.ndarray | None = None) -> np.ndarray:
         """Exactly `size` bytes, as a flat uint8 array: `out`, if it is given."""

@@ -21,12 +21,12 @@ class ContiguousArray(Array):
 
     def __init__(self, blob: Blob, offset: int, shape: Sequence[int], stored: np.dtype, **description: Any) -> None:
         super().__init__(shape, stored, **description)
-        self._blob, self._offset, self._stored = blob, offset, stored
+        self._blob, self.offset, self.stored = blob, offset, stored
         blob.check_range(offset, offset + self.nbytes)
 
     @functools.cached_property
     def _ranges(self) -> "_RangeArray":
-        return _RangeArray(self._blob, self._offset, self.shape, self._stored)
+        return _RangeArray(self._blob, self.offset, self.shape, self.stored)
 
     def read(self, selection: Selection, out: np.ndarray) -> None:
         self.read_many([(selection, out)])
@@ -35,23 +35,23 @@ class ContiguousArray(Array):
         buffer = self._blob.mapped()
         if buffer is None:
             return self._ranges.read_many(reads)
-        values = np.ndarray(self.shape, self._stored, buffer, self._offset)
+        values = np.ndarray(self.shape, self.stored, buffer, self.offset)
         for selection, out in reads:
             copy_selection(values, selection, out)
 
     def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
-        if self._stored != self.dtype:
+        if self.stored != self.dtype:
             return super().gather(depth, slabs, out, places)
         # Rows of bytes are always aligned, whatever the offset.
         rows = out.reshape(len(out), -1).view(np.uint8)
         width = rows.shape[1]
         if not depth and len(slabs) == 1:
             # A file that is read once is not worth mapping.
-            return self._blob.read_into(self._offset, rows[0 if places is None else places[0]])
+            return self._blob.read_into(self.offset, rows[0 if places is None else places[0]])
         buffer = self._blob.mapped()
         if buffer is None:
             return self._ranges.gather(depth, slabs, out, places)
-        stored = np.ndarray((math.prod(self.shape[:depth]), width), np.uint8, buffer, self._offset)
+        stored = np.ndarray((math.prod(self.shape[:depth]), width), np.uint8, buffer, self.offset)
         if places is None:
             stored.take(slabs, 0, rows, mode="clip")
         elif width < _SMALL_SLAB:

@@ -22,6 +22,14 @@ def _offsets(counts: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
 
 
+def _runs_holding(offsets: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs that start at `offsets`: the one that each number lies in, and how far into it."""
+    if len(offsets) == 2:
+        return np.zeros(len(numbers), np.int64), numbers
+    runs = offsets[1:].searchsorted(numbers, side="right")
+    return runs, numbers - offsets[runs]
+
+
 class SampleIndex:
     """Samples lie in files, `rows` in each."""
 
@@ -29,6 +37,7 @@ class SampleIndex:
         self.rows = self.blocks = rows
         self._offsets = _offsets(rows)
         self.size = int(self._offsets[-1])
+        self._one_each = bool((rows == 1).all())
 
     @property
     def trajectories(self) -> np.ndarray | None:
@@ -39,8 +48,9 @@ class SampleIndex:
 
     def locate(self, indices: np.ndarray) -> Spots:
         """The spot of each sample or, for a window, of its first frame."""
-        files = self._offsets.searchsorted(indices, side="right") - 1
-        return Spots(files, indices - self._offsets[files])
+        if self._one_each:
+            return Spots(indices, np.zeros(len(indices), np.int64))
+        return Spots(*_runs_holding(self._offsets, indices))
 
 
 class WindowIndex(SampleIndex):
@@ -51,6 +61,7 @@ class WindowIndex(SampleIndex):
         lengths = [int(frames.sum())] if joined else frames.tolist()
         breaks = gaps([times] if joined else [[each] for each in times], window)
         self.window = window
+        self.offsets = [tuple(frames.tolist()) for frames in window.offsets().values()]
         by_series = [_window_starts(length, gap, window) for length, gap in zip(lengths, breaks, strict=True)]
         self._counts = np.array([len(starts) for starts in by_series])
         super().__init__(rows[: len(lengths)] * self._counts)
@@ -79,16 +90,16 @@ class WindowIndex(SampleIndex):
         return rows, self._all_starts[self._start_offsets[series] + windows]
 
     def _spots(self, rows: np.ndarray, frames: np.ndarray) -> Spots:
-        files = self._frame_offsets.searchsorted(frames, side="right") - 1
-        return Spots(files, rows, frames - self._frame_offsets[files])
+        files, times = _runs_holding(self._frame_offsets, frames)
+        return Spots(files, rows, times)
 
     def locate(self, indices: np.ndarray) -> Spots:
         return self._spots(*self._first_frames(indices))
 
-    def locate_frames(self, indices: np.ndarray, samples: np.ndarray, steps: np.ndarray) -> Spots:
-        """The spots of the frames that lie `steps` after the start of windows `indices[samples]`."""
+    def locate_frames(self, indices: np.ndarray, samples: np.ndarray, steps: np.ndarray) -> tuple[Spots, Spots]:
+        """The spots of these windows, and of the frames that lie `steps` after the start of `indices[samples]`."""
         rows, first = self._first_frames(indices)
-        return self._spots(rows[samples], first[samples] + steps)
+        return self._spots(rows, first), self._spots(rows[samples], first[samples] + steps)
 
 
 def _window_starts(length: int, gap_after: np.ndarray | None, window: TimeWindow) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from datapipe.arrays.fields import as_text, locate_axis, sort_out
-from datapipe.arrays.source import Array, Source
+from datapipe.arrays.source import Array, Selection, Source
 from datapipe.errors import DataError, choices, listing
 from datapipe.keys import check_field
 from datapipe.limits import check_decoded_size
@@ -59,10 +59,20 @@ class Field:
     """For each stored axis that is cut, the number of its cut in the layout."""
     shape: tuple[int, ...] = ()
     """The shape of one frame of one sample."""
+    padded: bool = False
 
     def __post_init__(self) -> None:
         self.outer_axes = tuple(axis for axis in (self.sample_axis, self.time_axis) if axis is not None)
         self.frame_axes = tuple(axis for axis in range(self.array.ndim) if axis not in self.outer_axes)
+
+    @functools.cached_property
+    def everything(self) -> Selection:
+        return self.array.everything()
+
+    @functools.cached_property
+    def as_stored(self) -> tuple[slice | None, ...]:
+        """The index that gives a frame the stored array's axes."""
+        return tuple(None if axis in self.outer_axes else slice(None) for axis in range(self.array.ndim))
 
     def frame_axis(self, axis: int | str) -> int | None:
         """The stored axis that an axis number of a frame, or a dimension name, stands for."""
@@ -138,6 +148,7 @@ class Layout:
             if axis in self.fields[name].cuts:
                 raise DataError(f"one axis of {name!r} is cropped or subsampled twice. Choose other axes or keys.")
             self.fields[name].cuts[axis] = len(self.cuts)
+            self.fields[name].padded |= cut.mask is not None
         self.cuts.append(cut)
 
     def _lengths(self, axes: Mapping[str, int]) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +12,22 @@ from datapipe.arrays.index import SampleIndex, Spots, WindowIndex
 from datapipe.arrays.layout import Field
 from datapipe.arrays.source import Read
 from datapipe.errors import DataError, describe
-from datapipe.rng import BatchKeys
-from datapipe.subsampling import Rows, count
+from datapipe.rng import BatchKeys, SampleKey
+from datapipe.subsampling import Rows
 
 Empty = Callable[[Sequence[int], Any], np.ndarray]
+Runs = list[tuple[Any, slice]]
+
+
+class _Entries(dict[int, Entry]):
+    """The files of one batch, each checked for changes once."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def __missing__(self, file: int) -> Entry:
+        entry = self[file] = self._catalog.entry(file)
+        return entry
 
 
 class _Share(NamedTuple):
@@ -34,14 +46,15 @@ def read_samples(
 
     Without `gather`, every frame is a plain selection: the reference that the shortcuts are tested against.
     """
-    size, entries = len(keys), functools.cache(catalog.entry)
-    spots = index.locate(keys.indices)
-    shares = frame_shares = _by_file(spots, entries)
-    frame_samples = np.empty(0, np.int64)
-    parts: dict[str, tuple[slice, int]] = {}
+    size, entries = len(keys), _Entries(catalog)
+    frame_samples, parts = None, dict[str, tuple[slice, int]]()
     if isinstance(index, WindowIndex):
-        frame_samples, steps, parts = _frame_slots(size, *(tuple(o.tolist()) for o in index.window.offsets().values()))
-        frame_shares = _by_file(index.locate_frames(keys.indices, frame_samples, steps), entries)
+        frame_samples, steps, parts = _frame_slots(size, *index.offsets)
+        spots, frame_spots = index.locate_frames(keys.indices, frame_samples, steps)
+        shares, frame_shares = _by_file(spots, entries), _by_file(frame_spots, entries)
+    else:
+        spots = index.locate(keys.indices)
+        shares = frame_shares = _by_file(spots, entries)
     first = shares[0].entry
     layout = first.layout
     for share in frame_shares:
@@ -49,26 +62,32 @@ def read_samples(
             if size > 1:
                 return None
             raise DataError(f"{share.entry}: a window joins it to {first}, whose fields differ in shape or dtype.")
-    draws = (
-        [_draw(entries(file), keys, place) for place, file in enumerate(spots.files.tolist())] if layout.cuts else []
-    )
+    files = spots.files.tolist() if layout.cuts else ()
+    draws = [_draw(entries[file], keys[place]) for place, file in enumerate(files)]
     batch: dict[str, np.ndarray] = {}
+    # All is planned before anything is copied: a copy empties the CPU's caches, and Python is slow after each.
+    fills: list[tuple[str, Entry, Callable[[], None]]] = []
     for name, field in layout.fields.items():
-        timed = field.time_axis is not None
-        out = empty((len(frame_samples) if timed else size, *field.shape), field.array.dtype)
-        if any(layout.cuts[number].mask for number in field.cuts.values()):
+        samples = None if field.time_axis is None else frame_samples
+        out = empty((size if samples is None else len(samples), *field.shape), field.array.dtype)
+        if field.padded:
             out[...] = 0
-        for share in (frame_shares if timed else shares) if out.size else ():
-            _fill(name, share, out, draws, frame_samples if timed else None, gather)
-        if timed:
-            batch.update(
-                (f"{part}/{name}", out[slots].reshape(size, n, *field.shape)) for part, (slots, n) in parts.items()
-            )
-        else:
+        for share in (shares if samples is None else frame_shares) if out.size else ():
+            fills.append((name, share.entry, _fill(name, share, out, draws, samples, gather)))
+        if samples is None:
             batch[name] = out
+        else:
+            for part, (slots, frames) in parts.items():
+                batch[f"{part}/{name}"] = out[slots].reshape(size, frames, *field.shape)
     for number, cut in enumerate(layout.cuts):
         if cut.mask:
-            batch[cut.mask] = np.arange(cut.size) < np.array([count(rows[number]) for rows in draws])[:, None]
+            batch[cut.mask] = np.arange(cut.size) < np.array([[_filled(runs[number])] for runs in draws])
+    for name, entry, fill in fills:
+        try:
+            fill()
+        except Exception as error:
+            cause = describe(error).removeprefix(f"{entry}: ")
+            raise DataError(f"{entry}: field {name!r} can't be read: {cause}") from error
     return batch
 
 
@@ -85,66 +104,64 @@ def _frame_slots(size: int, *offsets: tuple[int, ...]) -> tuple[np.ndarray, np.n
     return samples, steps, dict(zip(("input", "target"), slots, strict=False))
 
 
-def _by_file(spots: Spots, entries: Callable[[int], Entry]) -> list[_Share]:
+def _by_file(spots: Spots, entries: _Entries) -> list[_Share]:
     files = spots.files.tolist()
     if files.count(files[0]) == len(files):
-        return [_Share(entries(files[0]), None, spots.rows, spots.times)]
+        return [_Share(entries[files[0]], None, spots.rows, spots.times)]
     places: dict[int, list[int]] = {}
     for place, file in enumerate(files):
         places.setdefault(file, []).append(place)
     shares = []
     for file, listed in places.items():
         own = np.array(listed)
-        shares.append(_Share(entries(file), own, spots.rows[own], None if spots.times is None else spots.times[own]))
+        shares.append(_Share(entries[file], own, spots.rows[own], None if spots.times is None else spots.times[own]))
     return shares
 
 
-def _draw(entry: Entry, keys: BatchKeys, place: int) -> list[Rows]:
-    key = keys[place]
+def _draw(entry: Entry, key: SampleKey) -> list[Runs]:
     try:
-        return [cut.draw(key) for cut in entry.layout.cuts]
+        return [runs_of(cut.draw(key)) for cut in entry.layout.cuts]
     except DataError as error:
         raise DataError(f"{entry}: {error}") from None
 
 
+def _filled(runs: Runs) -> int:
+    return runs[-1][1].stop if runs else 0
+
+
 def _fill(
-    name: str, share: _Share, out: np.ndarray, draws: list[list[Rows]], samples: np.ndarray | None, gather: bool
-) -> None:
+    name: str, share: _Share, out: np.ndarray, draws: list[list[Runs]], samples: np.ndarray | None, gather: bool
+) -> Callable[[], None]:
+    """The call that fills one file's share of a buffer."""
     field = share.entry.layout.fields[name]
     depth = len(field.outer_axes)
-    try:
-        if gather and not field.cuts and field.outer_axes == (0, 1)[:depth]:
-            slabs = share.rows if field.sample_axis is not None else np.zeros_like(share.rows)
-            if field.time_axis is not None:
-                slabs = slabs * field.array.shape[field.time_axis] + share.times
-            field.array.gather(depth, slabs, out, share.places)
-        else:
-            field.array.read_many(list(_reads(field, share, out, draws, samples)))
-    except Exception as error:
-        cause = describe(error).removeprefix(f"{share.entry}: ")
-        raise DataError(f"{share.entry}: field {name!r} can't be read: {cause}") from error
+    if not gather or field.cuts or field.outer_axes != (0, 1)[:depth]:
+        return functools.partial(field.array.read_many, _reads(field, share, out, draws, samples))
+    slabs = share.rows if field.sample_axis is not None else np.zeros(len(share.rows), np.int64)
+    if field.time_axis is not None:
+        slabs = slabs * field.array.shape[field.time_axis] + share.times
+    return functools.partial(field.array.gather, depth, slabs, out, share.places)
 
 
 def _reads(
-    field: Field, share: _Share, out: np.ndarray, draws: list[list[Rows]], samples: np.ndarray | None
-) -> Iterator[Read]:
-    everything = field.array.everything()
-    as_stored = tuple(None if axis in field.outer_axes else slice(None) for axis in range(len(everything)))
+    field: Field, share: _Share, out: np.ndarray, draws: list[list[Runs]], samples: np.ndarray | None
+) -> list[Read]:
+    reads = []
+    selection, target = list(field.everything), list(field.as_stored)
     for item, place in enumerate(range(len(out)) if share.places is None else share.places.tolist()):
-        selection = list(everything)
-        target: list[Any] = [slice(None)] * len(everything)
-        for axis, at in [(field.sample_axis, share.rows), (field.time_axis, share.times)]:
-            if axis is not None:
-                selection[axis] = slice(int(at[item]), int(at[item]) + 1)
-        frame = out[(place, *as_stored, ...)]
-        sample = place if samples is None else samples[place]
-        for runs in itertools.product(*(runs_of(draws[sample][number]) for number in field.cuts.values())):
-            for axis, (rows, slots) in zip(field.cuts, runs, strict=True):
-                selection[axis], target[axis] = rows, slots
-            yield tuple(selection), frame[(*target, ...)]
+        if field.sample_axis is not None:
+            selection[field.sample_axis] = slice(row := int(share.rows[item]), row + 1)
+        if field.time_axis is not None:
+            selection[field.time_axis] = slice(time := int(share.times[item]), time + 1)
+        drawn = draws[place if samples is None else samples[place]] if field.cuts else []
+        for runs in itertools.product(*[drawn[number] for number in field.cuts.values()]):
+            for axis, run in zip(field.cuts, runs, strict=True):
+                selection[axis], target[axis] = run
+            reads.append((tuple(selection), out[(place, *target, ...)]))
+    return reads
 
 
-def runs_of(rows: Rows) -> list[tuple[Any, slice]]:
+def runs_of(rows: Rows) -> Runs:
     """Each run of rows, with where it goes."""
     if isinstance(rows, np.ndarray):
         return [(rows, slice(0, len(rows)))]

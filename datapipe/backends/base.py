@@ -17,6 +17,12 @@ class Workers:
     count: int
     prefetch_factor: int
     timeout: float | None
+    by_default: bool = False
+    """Whether the user left `count` open, so that a backend may use fewer."""
+
+    @property
+    def ahead(self) -> int:
+        return self.count * self.prefetch_factor
 
     def timed_out(self) -> TimeoutError:
         return TimeoutError(

@@ -19,13 +19,14 @@ def choose_workers(
 ) -> Workers:
     if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 < timeout < 1e9):
         raise DataError(f"timeout must be a positive number of seconds, or None, not {timeout!r}.")
+    by_default = count is None
     if count is None:
         # A stream's batches depend on the number of workers, so that must not depend on the machine.
         threads = default_threads() if isinstance(reader, Reader) else 1
         count = threads if reader.thread_safe else int(timeout is not None)
     if integer("num_workers", count, 0) == 0 and timeout is not None:
         raise DataError("timeout can't interrupt a read in the calling thread. Set num_workers to 1 or more.")
-    return Workers(int(count), integer("prefetch_factor", prefetch_factor), timeout)
+    return Workers(int(count), integer("prefetch_factor", prefetch_factor), timeout, by_default)
 
 
 def choose_backend(given: Any, reader: Reader | StreamReader) -> Backend:

@@ -188,14 +188,14 @@ class NativeReader(Reader):
             else:
                 column[place] = as_tensor(sample.values[name], name)
         for recipe, places in groups.items():
-            decoded = self._decode_item(recipe, [samples[place].fields[name] for place in places])
+            decoded = self._decode(recipe, [samples[place].fields[name] for place in places])
             if len(places) == len(samples):
                 return decoded
             for place, tensor in zip(places, decoded, strict=True):
                 column[place] = tensor
         return column
 
-    def _decode_item(self, recipe: _Recipe, files: list[Any]) -> Column:
+    def _decode(self, recipe: _Recipe, files: list[Any]) -> Column:
         feeds: dict[str, Any] = {"data": [np.frombuffer(file.data, np.uint8) for file in files]}
         if recipe.kind in ("image", "video"):
             feeds |= _geometry([file.header for file in files])

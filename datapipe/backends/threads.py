@@ -5,14 +5,17 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from queue import SimpleQueue
 from typing import Any
 
 import torch
 
-from datapipe.backends.base import Backend
+from datapipe.backends.base import Backend, Workers
+from datapipe.backends.pacing import Pacer
 from datapipe.job import Job, Loaded
+from datapipe.plan import Plan
 from datapipe.stream import StreamReader
 
 _GRACE_SECONDS = 2.0
@@ -87,17 +90,30 @@ class ThreadLoader(Backend):
     name = "threads"
     _pool: _Pool | None = None
 
+    def open(self, job: Job, workers: Workers, plan: Plan | None = None) -> None:
+        super().open(job, workers, plan)
+        needs_threads = workers.timeout or job.memory.pinned or isinstance(job.reader, StreamReader)
+        self._pacer = Pacer(workers.ahead) if workers.by_default and not needs_threads else None
+
     def run(self, tasks: Iterator[Any]) -> Iterator[Loaded]:
         if not self.workers.count:
             yield from self.run_here(tasks)
             return
-        pool = self._ready_pool()
-        pending, queues, ahead = pool.pending, pool.queues, self.workers.count * self.workers.prefetch_factor
+        with closing(self._results(tasks, self._ready_pool())) as results:
+            yield from self._pacer.watch(results) if self._pacer else results
+
+    def _results(self, tasks: Iterator[Any], pool: _Pool) -> Generator[Loaded, None, None]:
+        pending, queues, pacer = pool.pending, pool.queues, self._pacer
         try:
             for number, task in enumerate(tasks):
+                if pacer and pacer.here:
+                    while pending:
+                        yield self._next(pool)
+                    yield self.job(task, alone=False)
+                    continue
                 pending.append(_Slot(task))
                 queues[number % len(queues)].put(pending[-1])
-                if len(pending) > ahead:
+                if len(pending) > self.workers.ahead:
                     yield self._next(pool)
             while pending:
                 yield self._next(pool)

@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -28,8 +29,18 @@ class _Parcel(NamedTuple):
 
 
 class _Worker(torch.utils.data.Dataset[Any]):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, prefetch_factor: int) -> None:
         self._job = job
+        # torch asks a worker for at most `prefetch_factor` batches beyond the one that is being copied out.
+        self._buffers: deque[torch.Tensor | None] = deque([None] * (prefetch_factor + 1))
+
+    def _shared(self, size: int) -> torch.Tensor:
+        """Shared memory that is used again, as filling fresh pages costs several times as much."""
+        self._buffers.rotate()
+        buffer = self._buffers[0]
+        if buffer is None or not size <= len(buffer) <= 2 * size:
+            buffer = self._buffers[0] = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+        return buffer[:size]
 
     def start(self, number: int) -> None:
         self._job.release()
@@ -43,7 +54,7 @@ class _Worker(torch.utils.data.Dataset[Any]):
             if size < _SHARED_FROM:
                 buffer: Any = b"".join(piece.data for piece in pieces)
             else:
-                buffer = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+                buffer = self._shared(size)
                 np.concatenate(pieces, out=buffer.numpy())
             return _Parcel(description, [(tuple(tensor.shape), tensor.dtype) for tensor in tensors], buffer)
         except Exception as error:
@@ -113,7 +124,7 @@ class TorchLoader(Backend):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             if self._loader is None:
-                worker = _Worker(self.job)
+                worker = _Worker(self.job, self.workers.prefetch_factor)
                 self._loader = torch.utils.data.DataLoader(
                     worker,
                     batch_size=None,
@@ -133,7 +144,7 @@ class TorchLoader(Backend):
         return iter(self._iterator.__next__, None)
 
     def _opened(self, parcel: _Parcel) -> Loaded:
-        # Copying out frees the shared memory and its descriptor at once, however long the user keeps the batch.
+        # Copying out frees the shared memory for the worker, however long the user keeps the batch.
         shared = isinstance(parcel.buffer, torch.Tensor)
         source = parcel.buffer.numpy() if shared else np.frombuffer(parcel.buffer, np.uint8)
         tensors, start = [], 0

@@ -3,6 +3,7 @@
 import os
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -17,7 +18,8 @@ class Pool:
     def __init__(self, budget: Callable[[], int]) -> None:
         self._budget = budget
         self._lock = ProcessLock()
-        self._open: dict[weakref.ref[Handle[Any]], int] = {}
+        # A plain dict is slow to empty from its front.
+        self._open: OrderedDict[weakref.ref[Handle[Any]], int] = OrderedDict()
         self._weight = 0
 
     def add(self, handle: "Handle[Any]") -> None:

@@ -1,5 +1,6 @@
 """Files on a mounted file system."""
 
+import contextlib
 import functools
 import glob
 import mmap
@@ -15,6 +16,7 @@ from datapipe.storage.location import Blob, Location, Piece
 
 _BINARY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _SMALL_FILE = 1 << 15
+_ABSENT = (FileNotFoundError, NotADirectoryError)
 _POSITIONAL_READS = hasattr(os, "preadv")
 
 
@@ -57,7 +59,21 @@ class LocalLocation(Location):
         return _stamp(os.stat(self.path))
 
     def fetch(self, pieces: Sequence[Piece]) -> list[bytes | None]:
-        return [_read(f"{self.path}/{name}", start, stop) for name, start, stop in pieces]
+        found: list[bytes | None] = [None] * len(pieces)
+        ranges: dict[str, list[tuple[int, slice]]] = {}
+        for place, (name, start, stop) in enumerate(pieces):
+            if start is stop is None:
+                found[place] = _read_whole(f"{self.path}/{name}")
+            else:
+                ranges.setdefault(name, []).append((place, slice(start, stop)))
+        for name, parts in ranges.items():
+            with contextlib.suppress(*_ABSENT), open(f"{self.path}/{name}", "rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                for place, part in parts:
+                    start, stop, _ = part.indices(size)
+                    file.seek(start)
+                    found[place] = file.read(max(0, stop - start))
+        return found
 
     def blob(self) -> "LocalBlob":
         return LocalBlob(self)
@@ -67,26 +83,21 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
-def _read(path: str, start: int | None, stop: int | None) -> bytes | None:
+def _read_whole(path: str) -> bytes | None:
+    # Each system call gives up the GIL. A small chunk needs three, where `open` and `read` make seven.
     try:
-        if start is stop is None:
-            # Each system call gives up the GIL. A small chunk needs three, where `open` and `read` make seven.
-            descriptor = os.open(path, _BINARY)
-            try:
-                data = os.read(descriptor, _SMALL_FILE)
-                if len(data) < _SMALL_FILE:
-                    return data
-                with open(descriptor, "rb", buffering=0, closefd=False) as whole:
-                    whole.seek(0)
-                    return whole.read()
-            finally:
-                os.close(descriptor)
-        with open(path, "rb") as file:
-            start, stop, _ = slice(start, stop).indices(file.seek(0, os.SEEK_END))
-            file.seek(start)
-            return file.read(max(0, stop - start))
-    except (FileNotFoundError, NotADirectoryError):
+        descriptor = os.open(path, _BINARY)
+    except _ABSENT:
         return None
+    try:
+        data = os.read(descriptor, _SMALL_FILE)
+        if len(data) < _SMALL_FILE:
+            return data
+        with open(descriptor, "rb", buffering=0, closefd=False) as whole:
+            whole.seek(0)
+            return whole.read()
+    finally:
+        os.close(descriptor)
 
 
 class _Descriptor:

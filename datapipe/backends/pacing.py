@@ -1,0 +1,71 @@
+"""Whether to hand batches to threads at all.
+
+Threads share the interpreter. When a batch takes a fraction of a millisecond and the loop only waits, passing the
+interpreter between cores can cost more than the threads save. That depends on the machine, so it is measured. The
+batches are the same either way.
+"""
+
+from collections.abc import Iterator
+from time import perf_counter
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_SPAN_SECONDS = 0.015
+_SLOW_BATCH_SECONDS = 0.01
+_MAX_PATIENCE = 64
+
+
+class Pacer:
+    """Times the loop in short spans, and now and then gives one span to the way that it is not using.
+
+    Args:
+        in_flight: The batches that threads load ahead. So many after a switch still show the way before.
+    """
+
+    def __init__(self, in_flight: int) -> None:
+        self.here = False
+        """Whether the next batch should be loaded in the calling thread."""
+        self._in_flight = in_flight
+        self._batches, self._waited, self._worked = -in_flight - 1, 0.0, 0.0
+        self._pace = 0.0
+        """The seconds for a batch in the chosen way, smoothed."""
+        self._on_trial = False
+        self._patience = self._spans_to_trial = 2
+
+    def watch(self, results: Iterator[T]) -> Iterator[T]:
+        asked = perf_counter()
+        for result in results:
+            given = perf_counter()
+            yield result
+            now = perf_counter()
+            self.count(given - asked, now - given)
+            asked = now
+
+    def count(self, waited: float, worked: float) -> None:
+        """Record how long the loop waited for a batch, and how long it then worked on it."""
+        self._batches += 1
+        if self._batches <= 0:
+            return
+        self._waited += waited
+        self._worked += worked
+        seconds = self._waited + self._worked
+        if seconds >= _SPAN_SECONDS and self._batches >= self._in_flight:
+            self._end_span(seconds / self._batches, starved=self._waited > self._worked)
+
+    def _end_span(self, pace: float, starved: bool) -> None:
+        here = self.here
+        if not starved or pace > _SLOW_BATCH_SECONDS:
+            # A training step, or slow storage, is what threads overlap with.
+            here, self._on_trial, self._pace = False, False, 0.0
+        elif self._on_trial:
+            won = pace < self._pace
+            here, self._on_trial, self._pace = here if won else not here, False, min(pace, self._pace)
+            self._patience = self._spans_to_trial = 2 if won else min(2 * self._patience, _MAX_PATIENCE)
+        else:
+            self._pace = (self._pace + pace) / 2 if self._pace else pace
+            self._spans_to_trial -= 1
+            if self._spans_to_trial <= 0:
+                here, self._on_trial = not here, True
+        self._batches, self._waited, self._worked = 0 if here == self.here else -self._in_flight - 1, 0.0, 0.0
+        self.here = here

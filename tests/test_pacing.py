@@ -1,0 +1,77 @@
+"""The choice between threads and the calling thread. Times are made up, so nothing here depends on the machine."""
+
+import itertools
+import threading
+
+import numpy as np
+import pytest
+
+import datapipe as dp
+from datapipe.backends.pacing import Pacer
+
+
+def share_here(pacer, *, threads, here, step=0.0):
+    """The share of the batches that are loaded in the calling thread, given each way's seconds for one."""
+    choices = []
+    for _ in range(20_000):
+        choices.append(pacer.here)
+        pacer.count(here if pacer.here else max(0.0, threads - step), step)
+    return np.mean(choices)
+
+
+def test_the_quicker_way_is_kept_and_a_change_is_followed():
+    pacer = Pacer(4)
+    assert share_here(pacer, threads=0.0006, here=0.0004) > 0.95
+    assert share_here(pacer, threads=0.0002, here=0.0004) < 0.15
+    assert share_here(pacer, threads=0.0002, here=0.0004) < 0.02
+
+
+def test_a_loop_with_a_training_step_always_gets_threads():
+    assert share_here(Pacer(4), threads=0.0006, here=0.0004, step=0.001) == 0
+    pacer = Pacer(4)
+    share_here(pacer, threads=0.0006, here=0.0004)
+    assert share_here(pacer, threads=0.0006, here=0.0004, step=0.001) < 0.002
+
+
+def test_slow_reads_always_get_threads():
+    assert share_here(Pacer(4), threads=0.02, here=0.04) == 0
+
+
+class Rows(dp.Reader):
+    thread_safe = True
+
+    def __init__(self):
+        super().__init__()
+        self.threads = set()
+
+    def _load_sample(self, index):
+        self.threads.add(threading.current_thread())
+        return {"row": np.array(index), "draw": self.rng.random(2)}
+
+    def __len__(self):
+        return 101
+
+
+@pytest.fixture
+def restless(monkeypatch):
+    ways = itertools.cycle([False] * 6 + [True] * 7 + [False, True])
+    monkeypatch.setattr(Pacer, "count", lambda self, *_: setattr(self, "here", next(ways)))
+
+
+def test_switching_changes_no_batch(restless):
+    reader = Rows()
+    with dp.DataLoader(reader, 2, shuffle=True) as loader:
+        found = [batch.to_dict() for _ in range(2) for batch in loader]
+    plain = dp.DataLoader(Rows(), 2, shuffle=True, num_workers=0)
+    np.testing.assert_equal(
+        *([(b["row"].tolist(), b["draw"].tolist()) for b in run] for run in (found, [*plain, *plain]))
+    )
+    assert threading.current_thread() in reader.threads and len(reader.threads) > 1
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 2}, {"timeout": 60}])
+def test_a_given_number_of_workers_or_a_timeout_keeps_loading_off_the_calling_thread(restless, options):
+    reader = Rows()
+    with dp.DataLoader(reader, 2, **options) as loader:
+        assert len(list(loader)) == 51
+    assert threading.current_thread() not in reader.threads
