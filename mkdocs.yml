@@ -13,7 +13,7 @@ validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - Start here: [index.md, hydra.md, cli.md]
+  - Start here: [index.md, hydra.md, cli.md, from-physicsnemo.md, from-torch.md]
   - Jobs: [point-clouds.md, time-stepping.md, weather.md]
   - Reading: [arrays.md, selection.md, formats.md, benchmark-datasets.md, writing-a-reader.md]
   - Large data: [shards.md, tar.md, files.md, mds.md, remote.md]
