@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from datapipe.backends.base import Backend, Workers
 from datapipe.backends.dali_native import Hints, NativeReader, UnsupportedError, has_files, unsplit
 from datapipe.backends.dali_operators import Operators
-from datapipe.backends.dali_runtime import Column, Runner, load_dali
+from datapipe.backends.dali_runtime import Column, Runner, load_dali, threads_for
 from datapipe.backends.threads import ThreadLoader
 from datapipe.backends.workers import TorchLoader
 from datapipe.collate import columns, stack
@@ -23,7 +23,6 @@ from datapipe.options import flag, integer, one_of, settings
 from datapipe.plan import Plan, Task
 from datapipe.rng import BatchKeys
 from datapipe.samples import Sample
-from datapipe.topology import default_threads
 
 _log = logging.getLogger("datapipe")
 
@@ -36,7 +35,7 @@ class DaliLoader(ThreadLoader):
             `(fields, random)` that returns a dict of nodes, or a dict with a function `(field, random)` for each name.
             `random` gives parameters that are keyed on the sample, and may be left out.
         device: Where DALI runs: "cpu", "gpu", or "auto" for the Dataset's GPU, unless a later step needs the host.
-        num_threads: DALI's own threads. The default is one a core.
+        num_threads: DALI's own threads for a batch. By default, the batches that run at once share the cores.
         native: Let DALI decode the files of a FileReader or TarReader. Otherwise the reader does.
         hints: For that route: `{"keys": {old: new}, "layout": "CHW", "sequence_length": frames}`.
         fallback: Warn and load without DALI where it is missing or can't decode the data, instead of raising.
@@ -77,7 +76,7 @@ class DaliLoader(ThreadLoader):
         self._pool = self._substitute = native = None
         try:
             self.check_runtime()
-            runner = Runner(plan.batching.batch_size, self.num_threads or default_threads(), self._gpu(job))
+            runner = Runner(plan.batching.batch_size, self.num_threads or threads_for(workers.count), self._gpu(job))
             if self.native and has_files(job.reader):
                 native = NativeReader(job.reader, runner, self.hints, self.fallback and not replaceable)  # type: ignore[arg-type]
                 native = native if native.survey() else None

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import gc
+import math
 import os
 import re
 import threading
@@ -17,6 +18,7 @@ import torch
 from datapipe.device import leaves, map_tensors
 from datapipe.memory import raw_bytes
 from datapipe.optional import require
+from datapipe.topology import default_threads
 
 Column = torch.Tensor | list[torch.Tensor]
 """One field of a batch: stacked, or a tensor for each sample."""
@@ -35,6 +37,11 @@ _exiting = threading.Event()
 
 class DaliError(RuntimeError):
     """An operator failed. The message is DALI's, without the lines about its own insides."""
+
+
+def threads_for(workers: int) -> int:
+    """A pipeline's share of the cores. More threads than cores cost a tenth of the speed."""
+    return math.ceil(default_threads() / max(1, min(workers, _AT_ONCE)))
 
 
 def load_dali() -> Any:
