@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from datapipe.errors import DataError
 from datapipe.formats import open_reader
 from datapipe.memory import copied
-from datapipe.options import plain
+from datapipe.options import is_omegaconf, plain
 from datapipe.reader import Reader
 from datapipe.rng import SampleKey
 from datapipe.samples import BaseReader, Sample
@@ -27,7 +27,7 @@ def is_path(source: Any) -> bool:
 def as_reader(source: Any) -> Reader | StreamReader:
     if isinstance(source, Reader | StreamReader):
         return source
-    if type(source).__module__.startswith("omegaconf"):
+    if is_omegaconf(source):
         source = plain(source)
     if is_path(source):
         return open_reader(source)

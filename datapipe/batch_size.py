@@ -19,10 +19,10 @@ from datapipe.collective import from_all_ranks
 from datapipe.device import map_tensors
 from datapipe.errors import DataError, describe
 from datapipe.loader import DataLoader
-from datapipe.options import flag, integer
+from datapipe.options import integer
 from datapipe.reader import Reader
 from datapipe.rng import globals_restored
-from datapipe.topology import joined_ranks
+from datapipe.topology import sharing_ranks
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed", "bad_alloc")
 _SYNCHRONISED = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"}
@@ -61,7 +61,7 @@ def find_batch_size(
             is free, so that an allocation fails before the system kills the process.
         distributed: Where `torch.distributed` is initialised, all ranks must call this, and get the smallest result.
     """
-    ranks = (joined_ranks() or (0, 1))[1] if flag("distributed", distributed) else 1
+    ranks = sharing_ranks(distributed)[1]
 
     def search() -> int:
         if not callable(step) or isinstance(step, DataLoader):
@@ -99,7 +99,7 @@ def find_batch_size(
 
 def _attempt(step: Callable[[Any], Any], like: DataLoader, size: int, steps: int, budget: int | None) -> str | None:
     """How memory ran out, if it did. Only the text is kept: the exception's frames hold the step's tensors."""
-    job, simple = like._job, like.backend.name in ("threads", "torch", "shards")
+    simple = like.backend.name in ("threads", "torch", "shards")
     probe = DataLoader(
         like.dataset,
         size,
@@ -108,12 +108,9 @@ def _attempt(step: Callable[[Any], Any], like: DataLoader, size: int, steps: int
         steps_per_epoch=steps,
         backend="torch" if simple else like.backend,
         num_workers=0 if simple else like.num_workers,
-        collate_fn=job.collate_fn,
-        collate_metadata=job.with_metadata,
-        mask_key=job.mask_key,
         rank=like.rank,
         world_size=like.world_size,
-        on_error="replace" if job.replace else "raise",
+        **like._job.loader_options(),
     )
     try:
         # Closing the probe itself would close files that the user's loader may be reading.
@@ -207,7 +204,7 @@ def _host_limit(budget: int | None) -> Iterator[None]:
 
     used, before = psutil.Process().memory_info(), resource.getrlimit(resource.RLIMIT_DATA)
     if budget is None:
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or (joined_ranks() or (0, 1))[1])
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or sharing_ranks()[1])
         budget = psutil.virtual_memory().available // ranks
         with suppress(OSError, ValueError):  # There is no container, or it has no limit.
             budget = min(budget, int(Path("/sys/fs/cgroup/memory.max").read_text()) // ranks - used.rss)

@@ -16,7 +16,7 @@ from datapipe.cli_options import (
     Options,
     SampleAxis,
     SourcePath,
-    is_config,
+    is_yaml,
     names,
     open_dataset,
     process_group,
@@ -59,7 +59,7 @@ def inspect(
         source = open_dataset(path, fields, sample_axis, options)
     except DataError as error:
         # Looking at a file is how one learns which options it needs.
-        if sample_axis is not None or options or is_config(path) or "sample_axis" not in str(error):
+        if sample_axis is not None or options or is_yaml(path) or "sample_axis" not in str(error):
             raise
         source, note = open_dataset(path, fields, "none", options), f"The default options fail: {error}"
     with source.reader as reader:

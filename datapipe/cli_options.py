@@ -1,6 +1,5 @@
 """The command line's way of naming data, which all commands share."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -13,6 +12,7 @@ from datapipe.errors import DataError, describe
 from datapipe.formats import open_reader
 from datapipe.loader import DataLoader
 from datapipe.options import plain
+from datapipe.topology import launched_world_size
 
 SourcePath = Annotated[str, typer.Argument(help="A file, store, folder, pattern or URL; or a YAML config of the data.")]
 Fields = Annotated[list[str] | None, typer.Option("--fields", "-f", help="Fields to load, separated by commas.")]
@@ -31,7 +31,7 @@ def names(given: list[str] | None) -> list[str] | None:
     return [name.strip() for item in given for name in item.split(",")] if given else None
 
 
-def is_config(path: str) -> bool:
+def is_yaml(path: str) -> bool:
     return path.lower().endswith((".yaml", ".yml"))
 
 
@@ -43,12 +43,12 @@ def open_source(path: str, fields: list[str] | None, sample_axis: str | None, se
         raise DataError(f"--set takes KEY=VALUE, not {unassigned[0]!r}.")
     try:
         overrides = OmegaConf.from_dotlist(settings or [])
-        options = plain(OmegaConf.merge(OmegaConf.load(path), overrides) if is_config(path) else overrides)
+        options = plain(OmegaConf.merge(OmegaConf.load(path), overrides) if is_yaml(path) else overrides)
     except OSError:
         raise
     except Exception as error:
-        raise DataError(f"{path if is_config(path) else '--set'}: {describe(error)}") from error
-    if is_config(path):
+        raise DataError(f"{path if is_yaml(path) else '--set'}: {describe(error)}") from error
+    if is_yaml(path):
         if fields or sample_axis:
             raise DataError("--fields and --sample-axis don't apply to a config. Change it with --set.")
         return _instantiated(path, options)
@@ -96,7 +96,7 @@ def _instantiated(path: str, config: Any) -> Any:
 @contextmanager
 def process_group() -> Iterator[bool]:
     """Join the other ranks if torchrun started this process, and say whether it did."""
-    if int(os.environ.get("WORLD_SIZE") or 1) < 2:
+    if launched_world_size() < 2:
         yield False
         return
     from datetime import timedelta

@@ -112,18 +112,16 @@ class Dataset:
         yield from reader._each_sample(self.__getitem__, len(self))
 
     def _finish(self, data: Any, key: SampleKey) -> Any:
-        host = self._host_stage
-        with globals_restored() if host.runs_user_code else nullcontext():
-            data = host(data, [key], seed=True)
+        data = self._transformed(data, [key], self._host_stage)
         device = Stage([OnSample(transform) for transform in self.batch_transforms], len(self.transforms))
-        return self._batch_transformed(self._moved(data), [key], device)
+        return self._transformed(self._moved(data), [key], device)
 
     def _moved(self, data: Any) -> Any:
         if self.pin_memory and can_pin(self.reader):
             data = pinned(data)
         return data if self.device is None or self.device.type == "cpu" else moved(data, self.device)
 
-    def _batch_transformed(self, data: Any, keys: BatchKeys | Sequence[SampleKey], stage: Stage) -> Any:
+    def _transformed(self, data: Any, keys: BatchKeys | Sequence[SampleKey], stage: Stage) -> Any:
         with globals_restored() if stage.runs_user_code else nullcontext():
             return stage(data, keys, seed=True)
 

@@ -68,8 +68,7 @@ class Courier:
         self._mask_key = mask_key
         self._dataset, self._stage = dataset, dataset._device_stage
         self._max_failures, self._stream_workers = max_failures, stream_workers
-        on_gpu = dataset.device is not None and dataset.device.type == "cuda"
-        self._on_gpu = on_gpu
+        self._on_gpu = dataset.device is not None and dataset.device.type == "cuda"
         self._side: SideStream | None = None
         self._has_work = bool(self._stage or dataset.pin_memory or (dataset.device and dataset.device.type != "cpu"))
         self.stats = LoaderStats()
@@ -128,7 +127,7 @@ class Courier:
         data = self._dataset._moved(loaded.data)
         middle = perf_counter()
         mask = data[self._mask_key] if self._mask_key else None
-        loaded.data = self._dataset._batch_transformed(data, loaded.keys, self._stage)
+        loaded.data = self._dataset._transformed(data, loaded.keys, self._stage)
         if mask is not None and isinstance(loaded.data, MutableMapping):
             loaded.data[self._mask_key] = mask  # A transform that keeps only some fields would drop it.
         loaded.transform_seconds += perf_counter() - middle

@@ -1,7 +1,7 @@
 """The package's exceptions, and the wording that its messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class DataError(ValueError):
@@ -28,6 +28,11 @@ def choices(name: object, known: Iterable[str], label: str) -> str:
     close = difflib.get_close_matches(str(name), names, n=1)
     guess = f"Did you mean {close[0]!r}? " if close else ""
     return f"{guess}{label}: {listing(names)}."
+
+
+def differences(saved: Mapping[str, object], ours: Mapping[str, object]) -> str:
+    """Where a saved state disagrees with `ours`, with both sides' values. It is empty if they agree."""
+    return "; ".join(f"{k} is {saved.get(k)!r} there and {v!r} here" for k, v in ours.items() if saved.get(k) != v)
 
 
 def describe(error: BaseException) -> str:

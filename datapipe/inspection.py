@@ -6,9 +6,9 @@ from typing import Any
 from datapipe.arrays import ArrayReader
 from datapipe.errors import DataError
 from datapipe.keys import flatten
+from datapipe.memory import dtype_name
 from datapipe.reader import Reader
 from datapipe.samples import Sample
-from datapipe.shard_format import dtype_name
 from datapipe.stream import StreamReader
 
 

@@ -18,7 +18,8 @@ from datapipe.plan import Task
 from datapipe.reader import Reader
 from datapipe.rng import BatchKeys, SampleKey, globals_restored, seed_globals
 from datapipe.samples import Metadata, Sample
-from datapipe.stream import Playhead, StreamReader, StreamTask
+from datapipe.stream import StreamReader
+from datapipe.stream_plan import Playhead, StreamTask
 
 _log = logging.getLogger("datapipe")
 _SUBSTITUTES_TRIED = 64
@@ -72,6 +73,15 @@ class Job:
                 if self.memory.pinned:  # pragma: no cover - needs CUDA
                     loaded.data = pinned(loaded.data)  # What transforms or a collate_fn made is not pinned yet.
             return loaded
+
+    def loader_options(self) -> dict[str, Any]:
+        """The arguments with which another `DataLoader` makes its batches as this job does."""
+        return {
+            "collate_fn": self.collate_fn,
+            "collate_metadata": self.with_metadata,
+            "mask_key": self.mask_key,
+            "on_error": "replace" if self.replace else "raise",
+        }
 
     def release(self) -> None:
         self._playheads.clear()

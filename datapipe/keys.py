@@ -1,6 +1,6 @@
 """Field names. A nested key is `("surface", "p")` in a TensorDict and `"surface/p"` everywhere else."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from datapipe.errors import DataError, choices
 from datapipe.options import plain
 
 Key = str | Sequence[str]
+_WINDOW_PARTS = ("input/", "target/")
 _LEAVES = (np.ndarray, torch.Tensor)
 _CPU = torch.device("cpu")
 
@@ -91,3 +92,41 @@ def get_field(data: TensorDict, name: str, role: str) -> Any:
         check_field(name, flatten(data), role)
         return data.get(name)  # The key holds a literal slash.
     return value
+
+
+def stored_name(name: str) -> str:
+    """A field's name without the part of a time window that it is in."""
+    return name.partition("/")[2] if name.startswith(_WINDOW_PARTS) else name
+
+
+def matching(name: str, fields: Collection[str]) -> list[str]:
+    """The fields that a name stands for: itself or the members of its group, or else those of both window parts."""
+    for prefixes in ([name], [part + name for part in _WINDOW_PARTS]):
+        if found := [field for field in fields if any(f"{field}/".startswith(f"{prefix}/") for prefix in prefixes)]:
+            return found
+    return []
+
+
+def expanded(names: Iterable[str], fields: Collection[str], role: str) -> dict[str, str]:
+    """Each field that `names` stand for, with the name that brought it in."""
+    found: dict[str, str] = {}
+    for name in names:
+        if not (members := matching(name, fields)):
+            check_field(name, fields, role)
+        found |= dict.fromkeys(members, name)
+    return found
+
+
+def required(option: str, keys: Any) -> tuple[str, ...]:
+    if not (names := names_of(keys)):
+        raise DataError(f"{option} is empty. List at least one field.")
+    return names
+
+
+def by_name(value: Any) -> dict[str, Any]:
+    """An option that maps fields to settings. Its dicts may nest as the fields do."""
+    return flatten(plain(value))
+
+
+def optional_name(key: Any) -> str | None:
+    return None if key is None else name_of(plain(key))

@@ -18,7 +18,7 @@ from datapipe.order import Extent, Order, SamplerOrder, Sequential, Shuffle, Win
 from datapipe.plan import Batching, Cursor, IndexedPlan, Plan
 from datapipe.ragged import ConcatCollator, PadCollator
 from datapipe.reader import Reader
-from datapipe.stream import StreamPlan
+from datapipe.stream_plan import StreamPlan
 from datapipe.topology import joined_ranks, resolve_rank
 
 

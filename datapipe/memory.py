@@ -29,6 +29,10 @@ def is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "biufc" and dtype.newbyteorder("=") in TORCH_DTYPES
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def as_tensor(value: Any, name: str, *, copy: bool = False) -> torch.Tensor:
     """`value` as a CPU tensor of the same dtype. Without `copy`, it may share memory with `value`."""
     if isinstance(value, torch.Tensor):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from datapipe.backends.dali_runtime import contexts, feedable, load_dali
-from datapipe.errors import DataError, listing
+from datapipe.errors import DataError, differences, listing
 from datapipe.keys import check_field, flatten, name_of, names_of
 from datapipe.loader import DataLoader
 from datapipe.optional import require
@@ -125,11 +125,8 @@ class DaliSource:
 
     def start(self, epoch: int, place: Any) -> None:
         ours, saved = self._identity(), place if isinstance(place, Mapping) else {}
-        differences = [f"{k} is {saved.get(k)!r} there and {v!r} here" for k, v in ours.items() if saved.get(k) != v]
-        if place is not None and differences:
-            raise DataError(
-                f"The state comes from another reader: {'; '.join(differences)}. Build the node as the saved run did."
-            )
+        if place is not None and (found := differences(saved, ours)):
+            raise DataError(f"The state comes from another reader: {found}. Build the node as the saved run did.")
         done = 0 if place is None else integer("The state's done", saved.get("done"), 0)
         if done or self._fresh != epoch:
             self._reader, self._fresh = self._built(epoch), None if done else epoch

@@ -10,12 +10,16 @@ from datapipe.errors import DataError, choices
 T = TypeVar("T")
 
 
+def is_omegaconf(value: Any) -> bool:
+    """`OmegaConf.is_config` would make every user wait for its import."""
+    return type(value).__module__.startswith("omegaconf")
+
+
 def plain(value: Any) -> Any:
     """Turn OmegaConf nodes, at any depth, into dicts and lists."""
-    module = type(value).__module__
-    if isinstance(value, dict) or (isinstance(value, Mapping) and module.startswith("omegaconf")):
+    if isinstance(value, dict) or (isinstance(value, Mapping) and is_omegaconf(value)):
         return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list) or (isinstance(value, Sequence) and module.startswith("omegaconf")):
+    if isinstance(value, list) or (isinstance(value, Sequence) and is_omegaconf(value)):
         return [plain(item) for item in value]
     return value
 
@@ -44,6 +48,12 @@ def settings(kind: type[T], value: Any, option: str) -> T:
 def integer(name: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise DataError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def signed_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise DataError(f"{name} must be an integer, not {value!r}.")
     return int(value)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datapipe.errors import DataError
+from datapipe.errors import DataError, differences
 from datapipe.order import Extent, Lookup, Order, SamplerOrder, WindowShuffle, checksum
 from datapipe.rng import BatchKeys
 
@@ -84,10 +84,9 @@ class Plan(ABC):
                 "Upgrade datapipe."
             )
         ours = {"seed": self.batching.seed, **self.identity()}
-        differences = [f"{k} is {state.get(k)!r} there and {v!r} here" for k, v in ours.items() if state.get(k) != v]
-        if differences:
+        if found := differences(state, ours):
             raise DataError(
-                f"The state comes from another dataset or order: {'; '.join(differences)}. "
+                f"The state comes from another dataset or order: {found}. "
                 "Build the loader as the saved run did, or start an epoch afresh with set_epoch."
             )
         place = [state.get(name, "missing") for name in Cursor._fields]

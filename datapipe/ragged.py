@@ -8,10 +8,10 @@ from tensordict import TensorDict
 
 from datapipe.collate import columns, stack
 from datapipe.errors import DataError, ShapeError, choices, listing
-from datapipe.keys import name_of, names_of, nest
+from datapipe.keys import by_name, expanded, name_of, names_of, nest, required
 from datapipe.memory import Memory
-from datapipe.options import plain
-from datapipe.transforms.common import BATCH_INDEX, OFFSETS, POINT_MASK, by_name, expanded, required, whole
+from datapipe.options import plain, signed_integer
+from datapipe.transforms.common import BATCH_INDEX, OFFSETS, POINT_MASK
 
 
 class _Ragged(NamedTuple):
@@ -46,7 +46,7 @@ class _Collator:
             raise DataError(f"{self._name}: connectivity must be like {{'faces': 'points'}}, not {connectivity!r}.")
         self.connectivity = {name: name_of(target) for name, target in by_name(connectivity or {}).items()}
         axes = by_name(axis) if isinstance(axis, Mapping) else {"": axis}
-        self.axis = {name: whole(f"{self._name}: axis", value) for name, value in axes.items()}
+        self.axis = {name: signed_integer(f"{self._name}: axis", value) for name, value in axes.items()}
         self._memory = Memory()
 
     def __repr__(self) -> str:

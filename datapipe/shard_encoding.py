@@ -12,10 +12,11 @@ import torch
 from datapipe.collate import columns
 from datapipe.errors import DataError, choices, listing
 from datapipe.keys import check_field, name_of, names_of
+from datapipe.memory import dtype_name
 from datapipe.options import plain
 from datapipe.permutation import permute
 from datapipe.rng import SampleKey
-from datapipe.shard_format import dtype_name, shapes_name, values_name
+from datapipe.shard_format import shapes_name, values_name
 
 _PRECISIONS = ("float32", "float16", "bfloat16")
 

@@ -26,10 +26,6 @@ def shapes_name(field: str) -> str:
     return f"shapes/{field}"
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def pack_metadata(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Metadata by column, with what all samples share stated once."""
     packed: dict[str, Any] = {"shared": {}, "columns": {}, "absent": {}}

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from datapipe.backends.choice import choose_backend, choose_workers
+from datapipe.backends.choice import choose_backend, choose_workers, general_backend
 from datapipe.collective import from_all_ranks
 from datapipe.dataset import Dataset
 from datapipe.errors import DataError
@@ -31,7 +31,8 @@ from datapipe.shard_encoding import Encoding
 from datapipe.shard_format import FORMAT, INDEX_NAME, MAX_INDEX_BYTES, SHARD_NAME, VERSION, pack_metadata
 from datapipe.storage.atomic import write_atomically
 from datapipe.storage.fingerprint import fingerprint
-from datapipe.stream import StreamPart, StreamTask
+from datapipe.stream_plan import StreamPart, StreamTask
+from datapipe.subsampling import evenly_spaced
 
 _SHARD_BYTES = 64 << 20
 _MAX_SAMPLES_PER_SHARD = 1 << 16
@@ -168,7 +169,7 @@ class _Writer:
     def _sample_bytes(self, count: int) -> Iterator[int]:
         """The sizes of samples from end to end, or of a stream's first ones. A ragged set may well start small."""
         total = count if self._total is None else self._total
-        for number in np.linspace(0, total - 1, min(count, total), dtype=np.int64).tolist():
+        for number in evenly_spaced(total, count):
             for sample in self._job.samples(self._task(number, 1), alone=True)[0]:
                 yield sum(getattr(value, "nbytes", 0) for value in flatten(sample).values())
 
@@ -217,7 +218,7 @@ class _Writer:
         def mine(numbers: Iterable[int]) -> Iterator[int]:
             return (number for number in numbers if number % ranks == rank and number not in done)
 
-        backend = choose_backend("threads" if self._job.reader.thread_safe else "torch", self._job.reader)
+        backend = choose_backend(general_backend(self._job.reader), self._job.reader)
         backend.open(self._job, self._workers)
         tasks = ((number, self._task(number, self._size)) for number in mine(self._numbers()))
         total = self._total and sum(1 for _ in mine(self._numbers()))

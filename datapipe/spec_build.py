@@ -13,17 +13,17 @@ from datapipe.adapters import as_reader, is_path
 from datapipe.batch_size import find_batch_size
 from datapipe.collective import from_all_ranks
 from datapipe.dataset import Dataset
+from datapipe.digest import digest
 from datapipe.errors import DataError, describe
 from datapipe.formats import open_reader
 from datapipe.loader import DataLoader
-from datapipe.options import flag
 from datapipe.order import Weighted, as_order
 from datapipe.reader import Reader
 from datapipe.spec_cache import materialized, statistics
-from datapipe.spec_identity import Source, digest, files
+from datapipe.spec_identity import SplitSource, files
 from datapipe.splitting import split
 from datapipe.stats_file import Stats
-from datapipe.topology import joined_ranks, resolve_rank
+from datapipe.topology import resolve_rank, sharing_ranks
 from datapipe.transforms import Normalize
 from datapipe.transforms.base import as_list
 
@@ -52,7 +52,7 @@ def _built(value: Any, place: str) -> Any:
     return [_built(item, f"{place}.{key}") for key, item in enumerate(value)] if isinstance(value, list) else value
 
 
-def _warn_of_shared_files(train: Source, other: Source, place: str) -> None:
+def _warn_of_shared_files(train: SplitSource, other: SplitSource, place: str) -> None:
     """Other options, such as another group, may pick other samples from one file, so those are let be."""
     if train.config and train.config | {"path": None} == other.config | {"path": None}:
         ours, theirs = ({str(file) for file in files(source.reader, source.config)} for source in (train, other))
@@ -95,9 +95,9 @@ class Splits:
 
     def __init__(self, spec: "DataSpec", rank: int | None, world_size: int | None, distributed: bool) -> None:
         self._spec, self.ranks = spec, (rank, world_size)
-        self.sharing = (joined_ranks() or (0, 1))[1] if flag("distributed", distributed) else 1
+        self.sharing = sharing_ranks(distributed)[1]
         """How many processes take each step together."""
-        sources: dict[str, Source] = {}
+        sources: dict[str, SplitSource] = {}
         from_all_ranks(lambda: sources.update(self._open()), self.sharing)
         self.stats = statistics(spec, sources["train"], self.sharing) if spec.normalize.input_keys else None
         self._parts = {name: (source.reader, source.transforms) for name, source in sources.items()}
@@ -109,7 +109,7 @@ class Splits:
     def __contains__(self, name: str) -> bool:
         return name in self._parts
 
-    def _open(self) -> dict[str, Source]:
+    def _open(self) -> dict[str, SplitSource]:
         spec = self._spec
         self._transforms = {
             name: as_list(_built(getattr(spec, name), name), name)
@@ -134,7 +134,7 @@ class Splits:
             if groups and spec.materialize.path is not None and not spec.materialize.freeze_draws:
                 wholes = self._readers(place, config | {"coordinated_subsampling": None})
             for name, reader in readers.items():
-                sources[name] = Source(reader, wholes[name], known, self._transforms["transforms"], recipes)
+                sources[name] = SplitSource(reader, wholes[name], known, self._transforms["transforms"], recipes)
                 if place != "source":
                     _warn_of_shared_files(sources["train"], sources[name], place)
         return sources

@@ -10,17 +10,19 @@ import filelock
 
 from datapipe.collective import from_all_ranks
 from datapipe.dataset import Dataset
+from datapipe.digest import digest
 from datapipe.errors import DataError
 from datapipe.formats import open_reader
 from datapipe.keys import flatten
 from datapipe.reader import Reader
 from datapipe.shard_format import INDEX_NAME, VERSION
 from datapipe.shard_writer import write_shards
-from datapipe.spec_identity import Source, contents, digest, files, fixed_transforms, identity, probes
+from datapipe.spec_identity import SplitSource, contents, files, fixed_transforms, identity, probes
+from datapipe.splitting import Subset
 from datapipe.statistics import compute_stats
 from datapipe.stats_file import Stats
 from datapipe.subsampling import as_groups, subsample
-from datapipe.topology import joined_ranks
+from datapipe.topology import joined_ranks, launched_world_size, sharing_ranks
 
 if TYPE_CHECKING:
     from datapipe.spec import DataSpec
@@ -36,14 +38,14 @@ def _lock(target: Path) -> filelock.FileLock:
 
 
 def _leads(sharing: int) -> bool:
-    return sharing == 1 or (joined_ranks() or (0, 1))[0] == 0
+    return sharing == 1 or sharing_ranks()[0] == 0
 
 
 def _workers(spec: "DataSpec", reader: Any) -> int | None:
     return spec.loader.num_workers if isinstance(reader, Reader) else None
 
 
-def statistics(spec: "DataSpec", source: Source, sharing: int) -> Stats:
+def statistics(spec: "DataSpec", source: SplitSource, sharing: int) -> Stats:
     """The statistics of `source`. Among ranks, only the first looks at the disk, so all take the same path."""
     wanted, leads = spec.normalize, _leads(sharing)
     with ExitStack() as held:
@@ -80,7 +82,7 @@ def statistics(spec: "DataSpec", source: Source, sharing: int) -> Stats:
         return stats
 
 
-def _stats_file(spec: "DataSpec", source: Source) -> Path | None:
+def _stats_file(spec: "DataSpec", source: SplitSource) -> Path | None:
     wanted = spec.normalize
     folder: str | Path | None = wanted.cache_dir or spec.materialize.path
     if folder is None:
@@ -93,11 +95,11 @@ def _stats_file(spec: "DataSpec", source: Source) -> Path | None:
     return Path(folder).expanduser().absolute() / f"stats-{name}.json"
 
 
-def materialized(spec: "DataSpec", name: str, source: Source, sharing: int) -> tuple[Any, list[Any]]:
+def materialized(spec: "DataSpec", name: str, source: SplitSource, sharing: int) -> tuple[Any, list[Any]]:
     """A reader of this split's shards, written if need be, and the transforms that are still to be run on it."""
     wanted = spec.materialize
     writers = sharing if wanted.distributed else 1
-    if wanted.distributed and int(os.environ.get("WORLD_SIZE") or 1) > 1 and joined_ranks() is None:
+    if wanted.distributed and launched_world_size() > 1 and joined_ranks() is None:
         raise DataError("materialize.distributed needs torch.distributed. Initialise it before building the spec.")
     options: dict[str, Any] = {
         "samples_per_shard": wanted.samples_per_shard,
@@ -130,7 +132,7 @@ def materialized(spec: "DataSpec", name: str, source: Source, sharing: int) -> t
     return reader, source.transforms[count:]
 
 
-def _stored_transforms(source: Source, freeze_draws: bool) -> int:
+def _stored_transforms(source: SplitSource, freeze_draws: bool) -> int:
     """How many transforms can run before storing. It refuses a reader whose randomness storing would end."""
     if not freeze_draws and len({contents(probes(source.whole, epoch)) for epoch in range(4)}) > 1:
         raise DataError(
@@ -143,7 +145,7 @@ def _stored_transforms(source: Source, freeze_draws: bool) -> int:
     with suppress(DataError):
         for fields, key in samples:
             # A split draws by a sample's number in the whole source.
-            inner = source.whole._inner(key) if hasattr(source.whole, "_inner") else key
+            inner = source.whole._inner(key) if isinstance(source.whole, Subset) else key
             subsample(fields, as_groups(source.config["coordinated_subsampling"]), inner)
         if contents(samples) == contents(probes(source.reader)):
             return 0  # The transforms must see the points that were drawn.

@@ -8,17 +8,18 @@ import numpy as np
 import torch
 
 from datapipe.adapters import is_path
+from datapipe.backends.choice import general_backend
 from datapipe.collective import from_all_ranks
 from datapipe.dataset import Dataset
 from datapipe.errors import DataError, choices
-from datapipe.keys import check_field, flatten, name_of
+from datapipe.keys import by_name, check_field, expanded, flatten, matching, name_of, required, stored_name
 from datapipe.loader import DataLoader
-from datapipe.options import flag, plain
+from datapipe.options import is_omegaconf, plain, signed_integer
 from datapipe.progress import reporter
 from datapipe.reader import Reader
 from datapipe.stats_file import FieldStats, Stats, writable
 from datapipe.subsampling import Subsampling
-from datapipe.transforms.common import by_name, expanded, matching, required, stored_name, whole
+from datapipe.topology import sharing_ranks
 
 _BLOCKS = 1024
 """Sums round by their order, so that is fixed: sample by sample within each of these blocks, then block by block."""
@@ -103,7 +104,9 @@ class _Summarize:
     def __init__(self, keys: Any, channel_axis: Any, masks: Any, reader: Any) -> None:
         self.keys = None if keys is None else required("compute_stats: keys", keys)
         axes = by_name(channel_axis) if isinstance(channel_axis, Mapping) else {"": channel_axis}
-        self.axes = {name: axis if axis is None else whole("channel_axis", axis) for name, axis in axes.items()}
+        self.axes = {
+            name: axis if axis is None else signed_integer("channel_axis", axis) for name, axis in axes.items()
+        }
         self.padded, self.windowed = _padded_groups(reader), getattr(reader, "_trajectory_sizes", None) is not None
         self.masks = {name: name_of(mask) for name, mask in by_name(masks or {}).items()}
 
@@ -192,11 +195,8 @@ def compute_stats(
             rank 0 saves. With False, this process does it all.
         seed: The seed of any subsampling or random transform.
     """
-    shared = (
-        flag("distributed", distributed) and torch.distributed.is_available() and torch.distributed.is_initialized()
-    )
-    rank, world_size = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if shared else (0, 1)
-    source = plain(source) if type(source).__module__.startswith("omegaconf") else source
+    rank, world_size = sharing_ranks(distributed)
+    source = plain(source) if is_omegaconf(source) else source
 
     def measure() -> tuple[int, list[Summary]]:
         if output is not None and rank == 0:
@@ -219,7 +219,7 @@ def compute_stats(
             batch_size,
             seed=seed,
             sampler=indices if world_size > 1 else None,
-            backend=backend or ("threads" if reader.thread_safe else "torch"),
+            backend=backend or general_backend(reader),
             num_workers=num_workers,
             collate_fn=summarize,
             rank=0,

@@ -26,6 +26,11 @@ def wrapped(start: int, length: int, low: int, high: int) -> list[slice]:
     return [slice(start, start + length)] if spill <= 0 else [slice(start, high), slice(low, low + spill)]
 
 
+def evenly_spaced(total: int, wanted: int) -> list[int]:
+    """At most `wanted` numbers of `range(total)`, from its first to its last."""
+    return np.linspace(0, total - 1, min(wanted, total), dtype=np.int64).tolist()
+
+
 @dataclass
 class Subsampling:
     """One group of `coordinated_subsampling`."""

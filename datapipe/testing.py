@@ -21,6 +21,7 @@ from datapipe.memory import Memory, raw_bytes
 from datapipe.reader import Reader
 from datapipe.rng import BatchKeys, SampleKey, globals_restored, seed_globals
 from datapipe.stream import Share, StreamReader
+from datapipe.subsampling import evenly_spaced
 
 __all__ = ["check_backend", "check_reader"]
 
@@ -183,7 +184,7 @@ class _Checks:
 class _ReaderChecks(_Checks):
     def __init__(self, reader: Reader, samples: int) -> None:
         super().__init__(reader, samples)
-        self.indices = np.unique(np.linspace(0, len(reader) - 1, min(samples, len(reader))).astype(np.int64)).tolist()
+        self.indices = evenly_spaced(len(reader), samples)
         self.sample_keys = [SampleKey(0, 0, index) for index in self.indices]
 
     def load(self, reader: Reader) -> list[Any]:

@@ -6,7 +6,7 @@ import sys
 import torch
 
 from datapipe.errors import DataError
-from datapipe.options import integer
+from datapipe.options import flag, integer
 
 _MAX_DEFAULT_THREADS = 16
 
@@ -16,6 +16,16 @@ def joined_ranks() -> tuple[int, int] | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return None
+
+
+def sharing_ranks(distributed: bool = True) -> tuple[int, int]:
+    """This process's rank among those that share a piece of work, and their number. Alone, it is 0 of 1."""
+    return (joined_ranks() if flag("distributed", distributed) else None) or (0, 1)
+
+
+def launched_world_size() -> int:
+    """How many processes torchrun started, whether or not they have joined."""
+    return int(os.environ.get("WORLD_SIZE") or 1)
 
 
 def _awaits_lightning() -> bool:
@@ -31,7 +41,7 @@ def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size is None:
         if joined := joined_ranks():
             return joined
-        world_size = int(os.environ.get("WORLD_SIZE") or 1)
+        world_size = launched_world_size()
         if world_size > 1 and not os.environ.get("RANK"):
             if _awaits_lightning():
                 return 0, 1  # As the process that launched it did. A loader asks again before it iterates.

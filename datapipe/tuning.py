@@ -134,15 +134,12 @@ def _unpacked(source: Any) -> tuple[Dataset, dict[str, Any], Backend | None]:
         return Dataset._of(source), {"batch_size": _BATCH_SIZE, "shuffle": True, "rank": 0, "world_size": 1}, None
     source.close()
     plan: Any = source._plan
-    job, workers = source._job, source.backend.workers
+    workers = source.backend.workers
     options = dataclasses.asdict(plan.batching) | {
         "shuffle": plan.order if isinstance(plan, IndexedPlan) else plan._shuffle,
         "prefetch_factor": workers.prefetch_factor,
         "timeout": workers.timeout,
-        "collate_fn": job.collate_fn,
-        "collate_metadata": job.with_metadata,
-        "mask_key": job.mask_key,
-        "on_error": "replace" if job.replace else "raise",
+        **source._job.loader_options(),
         "max_failures": source._courier._max_failures,
     }
     return source.dataset, options, source.backend

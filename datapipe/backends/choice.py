@@ -29,6 +29,11 @@ def choose_workers(
     return Workers(int(count), integer("prefetch_factor", prefetch_factor), timeout, by_default)
 
 
+def general_backend(reader: Reader | StreamReader) -> str:
+    """The name of the backend that suits this reader in any order, with no reading ahead of shards."""
+    return "threads" if reader.thread_safe else "torch"
+
+
 def choose_backend(given: Any, reader: Reader | StreamReader) -> Backend:
     if isinstance(given, Backend):
         return copy.copy(given)
@@ -38,7 +43,7 @@ def choose_backend(given: Any, reader: Reader | StreamReader) -> Backend:
         raise DataError(f'backend must be a name, an object such as TorchLoader() or {{"name": ...}}, not {given!r}.')
     if name == "auto":
         sharded = isinstance(reader, Reader) and reader._reads_whole_shards
-        name = "shards" if sharded else "threads" if reader.thread_safe else "torch"
+        name = "shards" if sharded else general_backend(reader)
     kind = resolve("backends", name)
     if not (isinstance(kind, type) and issubclass(kind, Backend)):
         raise DataError(f"backend {name!r} is not a subclass of datapipe.Backend.")

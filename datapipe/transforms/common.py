@@ -1,6 +1,6 @@
-"""What the built-in transforms share: finding fields, lining up axes, and telling a ragged batch from a plain one."""
+"""What the built-in transforms share: getting fields, lining up axes, and telling a ragged batch from a plain one."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,47 +8,12 @@ import torch
 from tensordict import TensorDict
 
 from datapipe.errors import DataError, listing
-from datapipe.keys import check_field, flatten, get_field, name_of, names_of, path_of
+from datapipe.keys import expanded, flatten, get_field, path_of
 from datapipe.options import plain
 from datapipe.transforms.base import Transform
 
 POINT_MASK, BATCH_INDEX, OFFSETS = "point_mask", "batch_index", "offsets"
 """The groups in which the collators describe a ragged batch."""
-WINDOW_PARTS = ("input/", "target/")
-
-
-def stored_name(name: str) -> str:
-    """A field's name without the part of a time window that it is in."""
-    return name.partition("/")[2] if name.startswith(WINDOW_PARTS) else name
-
-
-def matching(name: str, fields: Collection[str]) -> list[str]:
-    """The fields that a name stands for: itself or the members of its group, or else those of both window parts."""
-    for prefixes in ([name], [part + name for part in WINDOW_PARTS]):
-        if found := [field for field in fields if any(f"{field}/".startswith(f"{prefix}/") for prefix in prefixes)]:
-            return found
-    return []
-
-
-def expanded(names: Iterable[str], fields: Collection[str], role: str) -> dict[str, str]:
-    """Each field that `names` stand for, with the name that brought it in."""
-    found: dict[str, str] = {}
-    for name in names:
-        if not (members := matching(name, fields)):
-            check_field(name, fields, role)
-        found |= dict.fromkeys(members, name)
-    return found
-
-
-def required(option: str, keys: Any) -> tuple[str, ...]:
-    if not (names := names_of(keys)):
-        raise DataError(f"{option} is empty. List at least one field.")
-    return names
-
-
-def by_name(value: Any) -> dict[str, Any]:
-    """An option that maps fields to settings. Its dicts may nest as the fields do."""
-    return flatten(plain(value))
 
 
 def numbers(option: str, value: Any) -> torch.Tensor:
@@ -61,16 +26,6 @@ def numbers(option: str, value: Any) -> torch.Tensor:
     if not array.size or not np.isfinite(array).all():
         raise DataError(f"{option} must be a finite number or a list of them, not {value!r}.")
     return torch.tensor(array.copy())
-
-
-def whole(option: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise DataError(f"{option} must be an integer, not {value!r}.")
-    return int(value)
-
-
-def optional_name(key: Any) -> str | None:
-    return None if key is None else name_of(plain(key))
 
 
 def updated(data: TensorDict, fields: Mapping[str, torch.Tensor]) -> TensorDict:

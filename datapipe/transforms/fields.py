@@ -7,20 +7,16 @@ import torch
 from tensordict import TensorDict
 
 from datapipe.errors import listing
-from datapipe.keys import Key, name_of, names_of, nest
-from datapipe.options import check_names, flag, integer, plain
+from datapipe.keys import Key, expanded, matching, name_of, names_of, nest, required
+from datapipe.options import check_names, flag, integer, plain, signed_integer
 from datapipe.transforms.common import (
     BATCH_INDEX,
     OFFSETS,
     POINT_MASK,
     FieldTransform,
-    expanded,
     is_concatenated,
     is_padded,
-    matching,
-    required,
     updated,
-    whole,
 )
 
 
@@ -31,7 +27,7 @@ class ConcatFields(FieldTransform):
 
     def __init__(self, input_keys: Any, output_key: Key, *, dim: int = -1, skip_missing: bool = False) -> None:
         self.input_keys, self.output_key = required("ConcatFields: input_keys", input_keys), name_of(output_key)
-        self.dim, self.skip_missing = whole("dim", dim), flag("skip_missing", skip_missing)
+        self.dim, self.skip_missing = signed_integer("dim", dim), flag("skip_missing", skip_missing)
 
     def __call__(self, data: TensorDict) -> TensorDict:
         names = self.input_keys
@@ -68,18 +64,20 @@ class FieldSlice(FieldTransform):
     @staticmethod
     def _axis_number(axis: Any) -> int:
         spelt = isinstance(axis, str) and axis.removeprefix("-").isdecimal()  # As Hydra's command line gives it.
-        return int(axis) if spelt else whole("FieldSlice: an axis", axis)
+        return int(axis) if spelt else signed_integer("FieldSlice: an axis", axis)
 
     def _selection(self, part: Any) -> slice | list[int]:
         if isinstance(part, dict):
             check_names("FieldSlice", part, ("start", "stop", "step"))
             part = slice(part.get("start"), part.get("stop"), part.get("step"))
         if isinstance(part, slice):
-            start, stop = (end if end is None else whole("FieldSlice: a bound", end) for end in (part.start, part.stop))
+            start, stop = (
+                end if end is None else signed_integer("FieldSlice: a bound", end) for end in (part.start, part.stop)
+            )
             return slice(start, stop, 1 if part.step is None else integer("FieldSlice: step", part.step))
         if not isinstance(part, list | tuple | range) or not part:
             raise self._error(f"an axis takes a list of indices, or start, stop and step, not {part!r}.")
-        return [whole("FieldSlice: an index", index) for index in part]
+        return [signed_integer("FieldSlice: an index", index) for index in part]
 
     def __call__(self, data: TensorDict) -> TensorDict:
         changed: dict[str, torch.Tensor] = {}

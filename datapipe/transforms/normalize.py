@@ -8,20 +8,10 @@ import torch
 from tensordict import TensorDict
 
 from datapipe.errors import choices
-from datapipe.keys import Key, name_of
-from datapipe.options import one_of, plain
+from datapipe.keys import Key, by_name, matching, name_of, required, stored_name
+from datapipe.options import one_of, plain, signed_integer
 from datapipe.stats_file import Stats
-from datapipe.transforms.common import (
-    FieldTransform,
-    by_name,
-    matching,
-    numbers,
-    required,
-    stored_name,
-    updated,
-    whole,
-    widened,
-)
+from datapipe.transforms.common import FieldTransform, numbers, updated, widened
 
 
 class _Scaling(NamedTuple):
@@ -110,7 +100,9 @@ class Normalize(FieldTransform):
             if first is None or second is None:
                 raise self._error(f"{name!r} must be in both {' and '.join(pair)}.")
             axis = channel_axis if axes is None else axes.get(name)
-            scalings[name] = self._of(name, first, second, axis if axis is None else whole("channel_axis", axis))
+            scalings[name] = self._of(
+                name, first, second, axis if axis is None else signed_integer("channel_axis", axis)
+            )
         return scalings
 
     def _of(self, name: str, first: Any, second: Any, axis: int | None) -> _Scaling:

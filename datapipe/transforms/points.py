@@ -9,11 +9,11 @@ import torch
 from tensordict import TensorDict
 
 from datapipe.errors import DataError, listing
-from datapipe.keys import Key, name_of, names_of
+from datapipe.keys import Key, name_of, names_of, optional_name, required, stored_name
 from datapipe.limits import check_decoded_size
 from datapipe.options import flag, integer, one_of, plain
 from datapipe.subsampling import uniform_rows
-from datapipe.transforms.common import FieldTransform, numbers, optional_name, required, stored_name, updated, widened
+from datapipe.transforms.common import FieldTransform, numbers, updated, widened
 
 Fields = dict[str, torch.Tensor]
 
@@ -28,7 +28,6 @@ def _box(owner: str, bbox_min: Any, bbox_max: Any) -> tuple[torch.Tensor, torch.
 class _PerSample(FieldTransform):
     """Works on one sample's points at a time, also in a batch."""
 
-    mask_key: str | None = None
     _why_unequal = "Pad the points to one number first."
 
     @abstractmethod

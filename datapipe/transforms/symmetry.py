@@ -10,18 +10,9 @@ import torch
 from tensordict import TensorDict
 
 from datapipe.errors import listing
-from datapipe.keys import Key, flatten, name_of, names_of
-from datapipe.options import integer, plain
-from datapipe.transforms.common import (
-    FieldTransform,
-    by_name,
-    expanded,
-    numbers,
-    optional_name,
-    updated,
-    whole,
-    widened,
-)
+from datapipe.keys import Key, by_name, expanded, flatten, name_of, names_of, optional_name
+from datapipe.options import integer, plain, signed_integer
+from datapipe.transforms.common import FieldTransform, numbers, updated, widened
 
 
 class _Symmetry(FieldTransform):
@@ -32,7 +23,10 @@ class _Symmetry(FieldTransform):
             (kind, name, channels) for kind, given in kinds.items() for name, channels in self._entries(kind, given)
         ]
         self.center = None if center is None else numbers(f"{type(self).__name__}: center", center).flatten()
-        self.component_axis, self.output_key = whole("component_axis", component_axis), optional_name(output_key)
+        self.component_axis, self.output_key = (
+            signed_integer("component_axis", component_axis),
+            optional_name(output_key),
+        )
 
     def _entries(self, kind: str, given: Any) -> list[tuple[str, list[int] | None]]:
         """Names, or dicts from a name to the channels that are the components, or a list of both."""
@@ -234,7 +228,8 @@ class RandomFlip(_Symmetry):
         kinds |= {"pseudovectors": pseudovectors, "pseudoscalars": pseudoscalars}
         super().__init__(kinds, center, component_axis, output_key)
         given = plain(axes) if isinstance(plain(axes), list | tuple) else [axes]
-        self.axes = sorted({"xyz".index(a) if a in ("x", "y", "z") else whole("RandomFlip: an axis", a) for a in given})
+        given = ["xyz".index(axis) if axis in ("x", "y", "z") else axis for axis in given]
+        self.axes = sorted({signed_integer("RandomFlip: an axis", axis) for axis in given})
         if not self.axes or not 0 <= self.axes[0] <= self.axes[-1] <= 2:
             raise self._error(f"axes must list some of 0, 1 and 2, or of x, y and z, not {axes!r}.")
         self.p = float(numbers("RandomFlip: p", p))
@@ -260,7 +255,9 @@ class RandomFlip(_Symmetry):
 
         for name, key in expanded(self.grids, fields, "RandomFlip: in grids, key").items():
             dims: list[Any] = [
-                dim if dim is None else self._axis(data, name, fields[name], whole("grids", dim)) - data.batch_dims
+                dim
+                if dim is None
+                else self._axis(data, name, fields[name], signed_integer("grids", dim)) - data.batch_dims
                 for dim in self.grids[key]
             ]
             chosen = [[dims[axis] for axis in self.axes if flips[axis] and dims[axis] is not None] for flips in flipped]

@@ -8,9 +8,10 @@ import torch
 from tensordict import TensorDict
 
 from datapipe.errors import choices
-from datapipe.keys import name_of
-from datapipe.options import flag, plain
-from datapipe.transforms.common import FieldTransform, by_name, numbers, required, updated, whole, widened
+from datapipe.keys import by_name, name_of, required
+from datapipe.memory import dtype_name
+from datapipe.options import flag, plain, signed_integer
+from datapipe.transforms.common import FieldTransform, numbers, updated, widened
 
 
 class Cast(FieldTransform):
@@ -23,7 +24,7 @@ class Cast(FieldTransform):
 
     def __init__(self, dtype: Any = "float32", input_keys: Any = None) -> None:
         known = {name: item for name, item in vars(torch).items() if isinstance(item, torch.dtype)}
-        name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+        name = np.dtype(dtype).name if isinstance(dtype, type) else dtype_name(dtype)
         if name not in known:
             usual = ("bfloat16", "bool", "complex64", "float16", "float32", "float64", "int32", "int64", "uint8")
             raise self._error(f"the first argument, {dtype!r}, is not a dtype. {choices(name, usual, 'Usual ones')}")
@@ -143,7 +144,7 @@ class NormalizeVectors(FieldTransform):
 
     def __init__(self, input_keys: Any, *, dim: int = -1, eps: float = 0.0) -> None:
         self.input_keys = required("NormalizeVectors: input_keys", input_keys)
-        self.dim, self.eps = whole("dim", dim), float(numbers("eps", eps))
+        self.dim, self.eps = signed_integer("dim", dim), float(numbers("eps", eps))
         if self.eps < 0:
             raise self._error(f"eps must be 0 or more, not {eps}.")
 
