@@ -6,6 +6,8 @@ Two files of one size that agree in every byte outside their arrays have the sam
 from dataclasses import dataclass
 from typing import Any
 
+import h5py
+
 from datapipe.arrays import Source
 from datapipe.arrays.contiguous import ContiguousArray
 from datapipe.storage.location import Blob
@@ -32,6 +34,9 @@ def remember(blob: Blob, source: Source) -> None:
     if blob.location.remote or len(arrays) < len(source.arrays) or source.left_out or source.broken:
         return
     runs = sorted((array.offset, array.offset + array.nbytes) for array in arrays.values())
+    # An array with two names may be behind a link to this file by name, which in a twin leads to another file.
+    if len(set(runs)) < len(runs):
+        return
     edges = zip([0, *(stop for _, stop in runs)], [*(start for start, _ in runs), blob.size], strict=True)
     gaps = [(start, stop) for start, stop in edges if start < stop]
     if sum(stop - start for start, stop in gaps) > _MAX_DESCRIPTION_BYTES:
@@ -40,9 +45,18 @@ def remember(blob: Blob, source: Source) -> None:
         path: ((array.offset, array.shape, array.stored), {"dims": array.dims, "attrs": dict(array.attrs)})
         for path, array in arrays.items()
     }
+    contents = blob.read_many(gaps)
+    if not _describes_the_bytes(blob, source):
+        return
     if len(_patterns) >= _REMEMBERED:
         _patterns.clear()
-    _patterns[blob.size] = _Pattern(gaps, blob.read_many(gaps), described, dict(source.attrs))
+    _patterns[blob.size] = _Pattern(gaps, contents, described, dict(source.attrs))
+
+
+def _describes_the_bytes(blob: Blob, source: Source) -> bool:
+    """Not if the file was replaced meanwhile, or is open elsewhere in the process: HDF5 then answers from its cache."""
+    (file,) = source.resources
+    return h5py.h5f.get_obj_count(file.open().id) == 1 and blob.location.stamp() == blob.stamp
 
 
 def as_twin(blob: Blob) -> Source | None:

@@ -1,6 +1,8 @@
 """The whole-batch path, the per-sample path and each format's own library all give the same values."""
 
 import mmap
+import os
+import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -10,17 +12,23 @@ import hdf5plugin
 import numcodecs
 import numpy as np
 import pytest
+import safetensors.numpy
+import torch
 import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from zarr import codecs
 
+import datapipe as dp
 from datapipe.arrays.codecs import Codec
+from datapipe.arrays.contiguous import ContiguousArray
 from datapipe.arrays.spanning import Span
-from datapipe.keys import flatten
+from datapipe.keys import flatten, nest, nest_checked
 from datapipe.memory import Memory
 from datapipe.readers import open_reader
+from datapipe.readers.hdf5 import open_hdf5
 from datapipe.rng import BatchKeys, SampleKey
+from datapipe.storage.local import LocalBlob, LocalLocation
 
 hdf5plugin.register(force=True)  # netCDF4's own plugins can't write through h5py.
 
@@ -234,3 +242,133 @@ def test_h5py_opens_only_the_first_of_files_that_differ_in_their_values_alone(tm
     reader = open_reader(tmp_path)
     monkeypatch.setattr(h5py, "File", None)
     assert [data["u"].tolist() for data, _ in reader] == [[number] * 7 for number in range(5)]
+
+
+def write_ones(folder, **dtypes):
+    for name, dtype in dtypes.items():
+        with h5py.File(folder / f"{name}.h5", "w") as file:
+            file["u"] = np.ones(11, dtype)
+    return [folder / f"{name}.h5" for name in dtypes]
+
+
+def values_of(path):
+    return open_hdf5(LocalLocation(str(path))).arrays["u"].load().tolist()
+
+
+def test_a_link_that_every_file_has_to_the_first_gives_the_values_of_the_first(tmp_path):
+    for number in range(3):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file["u"] = [number]
+            file["initial"] = h5py.ExternalLink("0.h5", "/u")
+    assert [(data["u"].item(), data["initial"].item()) for data, _ in open_reader(tmp_path)] == [(0, 0), (1, 0), (2, 0)]
+
+
+def test_an_outdated_h5py_handle_on_one_file_does_not_spoil_its_twins(tmp_path):
+    old, new = write_ones(tmp_path, old="i4", new="f4")
+    with h5py.File(old) as file:
+        assert file["u"].dtype == "i4"
+        shutil.copyfile(new, old)
+        values_of(old)
+    assert values_of(new) == [1] * 11
+
+
+@pytest.mark.skipif(os.name == "nt", reason="An open file can't be replaced.")
+def test_a_file_that_is_replaced_while_it_is_opened_does_not_spoil_its_twins(tmp_path, monkeypatch):
+    other, old, twin, new = write_ones(tmp_path, other="u4", old="f4", twin="f4", new="i4")
+    values_of(other)
+    with monkeypatch.context() as patch:
+        patch.setattr(h5py, "File", lambda *arguments, real=h5py.File: os.replace(new, old) or real(*arguments))
+        open_hdf5(LocalLocation(str(old)))
+    assert values_of(twin) == [1] * 11
+
+
+def batch_of(reader, indices):
+    return reader._read_keyed_batch(BatchKeys.of([SampleKey(0, 0, index) for index in indices]), Memory())
+
+
+@pytest.mark.parametrize("write", [write_hdf5, write_zarr, write_numpy])
+@settings(max_examples=25)
+@given(data=st.data())
+def test_large_rows_from_files_of_unequal_length_equal_the_librarys(write, data):
+    # Around the sizes at which rows are copied, chunk files are read and chunks are decoded in another way.
+    width = data.draw(st.sampled_from([8191, 8192, 16384, 16385]))
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        stored = {}
+        for file, rows in enumerate(data.draw(st.lists(st.integers(1, 3), min_size=1, max_size=3))):
+            values = np.random.default_rng(file).random((rows, width), "f4")
+            path, stored[str(path)] = write(data.draw, Path(folder, str(file)), values, (1, width), rows)
+        values = np.concatenate(list(stored.values()))
+        indices = data.draw(st.lists(st.integers(0, len(values) - 1), min_size=1, max_size=6))
+        with open_reader(list(stored), sample_axis=0) as reader:
+            np.testing.assert_array_equal(batch_of(reader, indices)["data"], values[indices])
+
+
+class Unmapped(LocalBlob):
+    """Read by ranges, as a URL is."""
+
+    def mapped(self):
+        return None
+
+
+@settings(max_examples=60)
+@given(data=st.data())
+def test_an_array_read_by_ranges_equals_numpys(data):
+    shape = data.draw(st.permutations([data.draw(st.sampled_from([1, 70, 1500, 4097])), 3, 2]))
+    dtype, offset = np.dtype(data.draw(st.sampled_from(["u1", "<f4", ">i4", "<c16"]))), data.draw(st.integers(0, 9))
+    values = np.random.default_rng(0).integers(0, 250, shape).astype(dtype)
+    ends = [sorted(data.draw(st.sets(st.integers(0, length), min_size=2, max_size=2))) for length in shape]
+    selection = [slice(*pair) for pair in ends]
+    if (axis := data.draw(st.none() | st.integers(0, 2))) is not None:
+        selection[axis] = np.array(sorted(data.draw(st.sets(st.integers(0, shape[axis] - 1), min_size=1))))
+    depth = data.draw(st.integers(1, 2))
+    slabs = values.reshape(-1, *shape[depth:])
+    picks = np.array(data.draw(st.lists(st.integers(0, len(slabs) - 1), min_size=1, max_size=4)))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "raw").write_bytes(bytes(offset) + values.tobytes())
+        blob = Unmapped(LocalLocation(f"{folder}/raw"))
+        array = ContiguousArray(blob, offset, shape, dtype)
+        array.read(tuple(selection), selected := np.empty(values[tuple(selection)].shape, array.dtype))
+        array.gather(depth, picks, gathered := np.empty(slabs[picks].shape, array.dtype), None)
+        blob.close()
+    np.testing.assert_array_equal(selected, values[tuple(selection)])
+    np.testing.assert_array_equal(gathered, slabs[picks])
+
+
+@settings(max_examples=30)
+@given(data=st.data())
+def test_batches_drawn_across_shards_equal_safetensors(data):
+    kinds = st.tuples(st.sampled_from(["u1", "i2", "f4", "f8"]), st.sampled_from([(), (3,), (16,), (5, 64), (1024,)]))
+    rng, fields = np.random.default_rng(0), enumerate(data.draw(st.lists(kinds, min_size=1, max_size=3)))
+    arrays = {f"f{number}": rng.integers(0, 250, (11, *shape)).astype(dtype) for number, (dtype, shape) in fields}
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(f"{folder}/a.npz", **arrays)
+        with open_reader(f"{folder}/a.npz", sample_axis=0) as source:
+            dp.write_shards(source, f"{folder}/shards", samples_per_shard=data.draw(st.integers(2, 11)))
+        shards = [safetensors.numpy.load_file(path) for path in sorted(Path(folder).glob("shards/*.safetensors"))]
+        with open_reader(f"{folder}/shards") as reader:
+            draws = data.draw(st.lists(st.lists(st.integers(0, 10), min_size=1, max_size=8), min_size=2, max_size=3))
+            batches = [batch_of(reader, indices) for indices in draws]
+        for name in arrays:
+            stored = np.concatenate([shard[f"values/{name}"] for shard in shards])
+            for indices, batch in zip(draws, batches, strict=True):
+                np.testing.assert_array_equal(batch[name].numpy(), stored[indices], strict=True)
+
+
+def test_a_span_fills_a_batch_that_lies_between_its_buffers():
+    memory = np.arange(6 * 64).astype(np.uint8).reshape(6, 64)
+    wanted = memory[[5, 0]]
+    Span.over([memory[:2], memory[4:]], [0, 0], 64).gather(np.array([1, 0]), np.array([1, 0]), memory[2:4])
+    np.testing.assert_array_equal(memory[2:4], wanted)
+
+
+@given(names=st.sets(st.sampled_from(["a", "b", "g/a", "g/b", "g/h/a", "k/a"])), size=st.sampled_from([(), (1,), (3,)]))
+def test_unchecked_nesting_equals_tensordicts(names, size):
+    def described(node):
+        if isinstance(node, torch.Tensor):
+            return node.tolist()
+        children = [(name, described(child)) for name, child in node.items()]
+        return type(node), node.batch_size, node.device, node.names, node.is_locked, children
+
+    flat = {name: torch.full((*size, 2), number) for number, name in enumerate(sorted(names))}
+    assert described(nest_checked(flat, size)) == described(nest(flat, size))

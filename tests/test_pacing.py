@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 
 import datapipe as dp
 from datapipe.backends.pacing import Pacer
@@ -55,7 +56,7 @@ class Rows(dp.Reader):
 @pytest.fixture
 def restless(monkeypatch):
     ways = itertools.cycle([False] * 6 + [True] * 7 + [False, True])
-    monkeypatch.setattr(Pacer, "count", lambda self, *_: setattr(self, "here", next(ways)))
+    monkeypatch.setattr(Pacer, "count", lambda self, *_: setattr(self, "_here", next(ways)))
 
 
 def test_switching_changes_no_batch(restless):
@@ -75,3 +76,42 @@ def test_a_given_number_of_workers_or_a_timeout_keeps_loading_off_the_calling_th
     with dp.DataLoader(reader, 2, **options) as loader:
         assert len(list(loader)) == 51
     assert threading.current_thread() not in reader.threads
+
+
+class Rotated(Rows):
+    def _load_sample(self, index):
+        product = torch.eye(2) @ torch.full((2, 2), index / 7)
+        state = [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), np.geterr()["invalid"] == "raise"]
+        return {"product": product, "state": np.array(state)}
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        lambda: torch.autocast("cpu"),
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.device("meta"),
+        lambda: np.errstate(invalid="raise"),
+    ],
+)
+def test_a_mode_around_the_loop_reaches_no_batch(restless, mode):
+    with dp.DataLoader(Rotated()) as loader, mode():
+        batches = list(loader)
+    for index, batch in enumerate(batches):
+        torch.testing.assert_close(batch["product"], torch.full((1, 2, 2), index / 7))
+        assert batch["state"].tolist() == [[True, False, False]]
+
+
+@pytest.mark.parametrize("bad", range(8, 24))
+def test_an_error_comes_at_its_turn_whichever_way_loads_it(restless, bad):
+    class Failing(Rows):
+        def _load_sample(self, index):
+            if index == bad:
+                raise OSError("unreadable")
+            return super()._load_sample(index)
+
+    rows = []
+    with dp.DataLoader(Failing()) as loader, pytest.raises(dp.SampleError, match=f"sample {bad}"):
+        rows.extend(batch["row"].item() for batch in loader)
+    assert rows == list(range(bad))

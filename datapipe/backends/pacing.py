@@ -9,11 +9,26 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import TypeVar
 
+import numpy as np
+import torch
+
 T = TypeVar("T")
 
 _SPAN_SECONDS = 0.015
 _SLOW_BATCH_SECONDS = 0.01
 _MAX_PATIENCE = 64
+_NUMPY_DEFAULTS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+
+
+def _like_a_new_thread() -> bool:
+    """Whether this thread is free of the modes that change what readers and transforms compute."""
+    return (
+        torch.is_grad_enabled()
+        and not torch.is_inference_mode_enabled()
+        and not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"))
+        and torch.get_default_device().type == "cpu"
+        and np.geterr() == _NUMPY_DEFAULTS
+    )
 
 
 class Pacer:
@@ -24,14 +39,18 @@ class Pacer:
     """
 
     def __init__(self, in_flight: int) -> None:
-        self.here = False
-        """Whether the next batch should be loaded in the calling thread."""
+        self._here = False
         self._in_flight = in_flight
         self._batches, self._waited, self._worked = -in_flight - 1, 0.0, 0.0
         self._pace = 0.0
         """The seconds for a batch in the chosen way, smoothed."""
         self._on_trial = False
         self._patience = self._spans_to_trial = 2
+
+    @property
+    def here(self) -> bool:
+        """Whether the next batch should be loaded in the calling thread."""
+        return self._here and _like_a_new_thread()
 
     def watch(self, results: Iterator[T]) -> Iterator[T]:
         asked = perf_counter()
@@ -54,7 +73,7 @@ class Pacer:
             self._end_span(seconds / self._batches, starved=self._waited > self._worked)
 
     def _end_span(self, pace: float, starved: bool) -> None:
-        here = self.here
+        here = self._here
         if not starved or pace > _SLOW_BATCH_SECONDS:
             # A training step, or slow storage, is what threads overlap with.
             here, self._on_trial, self._pace = False, False, 0.0
@@ -67,5 +86,5 @@ class Pacer:
             self._spans_to_trial -= 1
             if self._spans_to_trial <= 0:
                 here, self._on_trial = not here, True
-        self._batches, self._waited, self._worked = 0 if here == self.here else -self._in_flight - 1, 0.0, 0.0
-        self.here = here
+        self._batches, self._waited, self._worked = 0 if here == self._here else -self._in_flight - 1, 0.0, 0.0
+        self._here = here
