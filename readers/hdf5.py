@@ -13,6 +13,7 @@ from datapipe.readers.hdf5_twins import as_twin, remember
 from datapipe.storage.location import Location
 
 _SCALE_BOOKKEEPING = {"CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
+_OUT_OF_REACH = "links to another file, which HDF5 can't reach at a URL. Copy the files to a disk"
 
 
 class HDF5Reader(ArrayReader):
@@ -55,7 +56,9 @@ def _add_group(file: HDF5File, group: h5py.Group, prefix: str, parents: tuple[An
             node = group[name]
         except (KeyError, RuntimeError, OSError):
             link = group.get(name, getlink=True)
-            if isinstance(link, h5py.ExternalLink):
+            if isinstance(link, h5py.ExternalLink) and file.blob.location.remote:
+                source.broken[path] = _OUT_OF_REACH
+            elif isinstance(link, h5py.ExternalLink):
                 source.broken[path] = f"links to {link.filename}, which can't be opened. Restore that file"
             elif isinstance(link, h5py.SoftLink):
                 source.left_out[path] = f"a link to {link.path}, which leads nowhere"
@@ -63,7 +66,10 @@ def _add_group(file: HDF5File, group: h5py.Group, prefix: str, parents: tuple[An
                 raise
             continue
         file.links_out |= node.id.fileno != group.id.fileno
-        if isinstance(node, h5py.Dataset):
+        if file.blob.location.remote and node.id.fileno != group.id.fileno:
+            # Given a file object, HDF5 opens that same object for whichever file a link names.
+            source.broken[path] = _OUT_OF_REACH
+        elif isinstance(node, h5py.Dataset):
             _add_dataset(file, node, path, source)
         elif not isinstance(node, h5py.Group):
             source.left_out[path] = "a named type"

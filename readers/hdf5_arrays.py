@@ -20,7 +20,7 @@ from datapipe.errors import DataError
 from datapipe.locks import ProcessLock
 from datapipe.memory import is_numeric
 from datapipe.storage.handles import Handle
-from datapipe.storage.location import Blob, Location
+from datapipe.storage.location import Blob
 
 _SHUFFLE = 2
 _COMPRESSORS = {1: "zlib", 32001: "blosc", 32015: "zstd"}
@@ -88,9 +88,11 @@ def as_array(file: HDF5File, dataset: h5py.Dataset, path: str, **description: An
             rest = codes[shuffled:]
             if len(rest) <= 1 and set(rest) <= _COMPRESSORS.keys():
                 codec = Codec(_COMPRESSORS[rest[0]] if rest else None, dtype.itemsize if shuffled else 1)
-                return _DirectChunks(file, path, shape, stored, dataset.chunks, codec, dataset.fillvalue, **description)
-    if layout == h5py.h5d.VIRTUAL:
-        return _VirtualArray(file, path, shape, dtype, **description)
+                fill = 0 if properties.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED else dataset.fillvalue
+                arguments = (shape, stored, dataset.chunks, codec, fill)
+                return _DirectChunks(file, path, dataset.maxshape, *arguments, **description)
+    if layout == h5py.h5d.VIRTUAL or properties.get_external_count():
+        return _BorrowedArray(file, path, shape, dtype, **description)
     return _LibraryArray(file, path, shape, dtype, chunks=dataset.chunks, **description)
 
 
@@ -117,15 +119,17 @@ class _LibraryArray(Array):
             out[(*before, slice(low, high))] = values[(..., *inner)].take(rows[low:high] - rows[low], axis)
 
 
-class _VirtualArray(_LibraryArray):
-    """HDF5 reads an absent source as fill values and says nothing, so look for the sources first."""
+class _BorrowedArray(_LibraryArray):
+    """Values that other files hold. HDF5 silently fills in for an absent source or a short raw file, so look first."""
 
     _checked: Any = None
 
     def read(self, selection: Selection, out: np.ndarray) -> None:
         dataset = self._file.dataset(self._path)
         if self._checked != hash(dataset.id):
-            _check_sources(dataset, self._file.blob.location)
+            if self._file.blob.location.remote:
+                raise DataError("its values lie in other files, which HDF5 can't reach at a URL. Copy them to a disk.")
+            _check_sources(dataset, set())
             self._checked = hash(dataset.id)
         super().read(selection, out)
 
@@ -133,9 +137,23 @@ class _VirtualArray(_LibraryArray):
         self._checked = None
 
 
-def _check_sources(dataset: h5py.Dataset, location: Location) -> None:
-    if location.remote:
-        raise DataError("it is a virtual dataset, whose sources HDF5 can't reach at a URL. Copy the files to a disk.")
+def _check_raw_files(dataset: h5py.Dataset) -> None:
+    prefix, left = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix()), dataset.nbytes
+    for name, offset, room in dataset.external or ():
+        path, size = os.path.abspath(os.path.join(prefix, name)), min(room, left)
+        left -= size
+        if size and not os.path.exists(path):
+            raise DataError(
+                f"its values lie in {path}, which is missing. Restore that file or, if it is beside the HDF5 file, "
+                "start Python with HDF5_EXTFILE_PREFIX='${ORIGIN}'."
+            )
+        if size and os.path.getsize(path) < offset + size:
+            raise DataError(f"its values lie in {path}, which ends before byte {offset + size:,}. Copy it again.")
+
+
+def _check_sources(dataset: h5py.Dataset, seen: set[tuple[str, str]]) -> None:
+    if not dataset.is_virtual:
+        return _check_raw_files(dataset)
     own = dataset.file.filename
     folder = os.path.dirname(own)
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(os.pathsep)
@@ -147,18 +165,29 @@ def _check_sources(dataset: h5py.Dataset, location: Location) -> None:
         found = own if name == "." else next(filter(os.path.exists, tries), None)
         if found is None:
             raise DataError(f"it is a virtual dataset, and its source file {name} is missing. Restore that file.")
+        if (key := (os.path.realpath(found), inner)) in seen:
+            continue
+        seen.add(key)
         with h5py.File(found, "r") as source:
             if inner not in source:
                 raise DataError(f"it is a virtual dataset, and its source {found} has no dataset {inner!r}.")
+            _check_sources(source[inner], seen)
 
 
 class _DirectChunks(ChunkedArray):
-    def __init__(self, file: HDF5File, path: str, *args: Any, **description: Any) -> None:
+    def __init__(
+        self, file: HDF5File, path: str, limits: tuple[int | None, ...], *args: Any, **description: Any
+    ) -> None:
         super().__init__(*args, **description)
         self._file, self._path = file, path
         self._table: np.ndarray | None = None
         # Some HDF5 versions leave a user block out of chunk addresses, and listing very many chunks delays the start.
         self._listable = not file.open().userblock_size and math.prod(self.grid) <= _MAX_LISTED_CHUNKS
+        # In the format of HDF5 1.10, chunks are listed at the wrong places if only a later axis is unlimited.
+        self._listable &= limits[0] is None or limits.count(None) != 1
+        # A writer may leave the chunks that overhang these axes unfiltered, and no filter mask says so.
+        filtered = self._codec != Codec()
+        self._uneven = [axis for axis, chunk in enumerate(self.chunks) if filtered and self.shape[axis] % chunk]
 
     def _listed(self) -> np.ndarray:
         """The offset, size and filter mask of every chunk. An unwritten one has size 0."""
@@ -171,6 +200,9 @@ class _DirectChunks(ChunkedArray):
                 if found:
                     cells = np.array([chunk.chunk_offset for chunk in found], np.int64) // self.chunks
                     table[tuple(cells.T)] = [(chunk.byte_offset, chunk.size, chunk.filter_mask) for chunk in found]
+                for axis in self._uneven:
+                    edge = np.moveaxis(table, axis, 0)[-1]
+                    edge[..., 2] |= edge[..., 1] == self._chunk_bytes
                 self._table = table
             return self._table
 
@@ -190,7 +222,8 @@ class _DirectChunks(ChunkedArray):
             mask, data = self._file.dataset(self._path).id.read_direct_chunk(corner, out=bytearray(self._chunk_bytes))
         except (RuntimeError, OSError, ValueError):  # Unwritten, enlarged or damaged: the library knows which.
             return self._by_library(cell)
-        return self._by_library(cell) if mask else data
+        bare = len(data) == self._chunk_bytes and any(cell[axis] == self.grid[axis] - 1 for axis in self._uneven)
+        return self._by_library(cell) if mask or bare else data
 
     def _by_library(self, cell: Cell) -> np.ndarray:
         """A chunk for which some filter was skipped, as happens when it would not compress."""

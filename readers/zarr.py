@@ -71,10 +71,12 @@ def _below(store: Store, path: str, node: Node, source: Source) -> Iterator[tupl
     yield path, node
     if node["node_type"] == "array":
         return
-    paths = [f"{path}/{name}".lstrip("/") for name in sorted(store.folders(path)) if not name.startswith((".", "__"))]
+    paths = [f"{path}/{name}".lstrip("/") for name in sorted(store.folders(path)) if not name.startswith(".")]
     for child, found in zip(paths, _read_nodes(store, paths), strict=True):
         if found is not None:
             yield from _below(store, child, found, source)
+        elif child.rpartition("/")[2].startswith("__"):
+            continue  # Such as __MACOSX. The name alone can't tell, since xarray gives one to an unnamed array.
         elif store.looks_like_a_node(child):
             raise DataError(
                 f"{child!r} holds chunks or arrays but has lost its metadata (zarr.json, .zarray or .zgroup). "

@@ -1,6 +1,7 @@
 """Zarr arrays. zarr-python costs a millisecond a call, so the common codecs are decoded without it."""
 
 import base64
+import contextlib
 import functools
 import math
 import struct
@@ -18,6 +19,8 @@ from datapipe.memory import TORCH_DTYPES, is_numeric
 from datapipe.readers.zarr_stores import Store
 
 _ABSENT = 2**64 - 1
+_KNOWN_KEYS = {"zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding", "fill_value"}
+_KNOWN_KEYS |= {"codecs", "attributes", "dimension_names"}
 
 
 class _Encoding(NamedTuple):
@@ -95,8 +98,9 @@ def _restore_fill_attribute(attrs: dict[str, Any], node: dict[str, Any], dtype: 
     if node["zarr_format"] == 2 and named and node.get("fill_value") is not None:
         attrs["_FillValue"] = _number(node["fill_value"], dtype.newbyteorder("="))
     elif isinstance(text := attrs.get("_FillValue"), str) and dtype.kind == "f":
-        spelt_out = text.lstrip("-") in ("NaN", "Infinity")
-        attrs["_FillValue"] = float(text) if spelt_out else struct.unpack("<d", base64.b64decode(text))[0]
+        # Eight bytes in base64 always end in padding. Other writers spell the number out.
+        with contextlib.suppress(ValueError):
+            attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(text))[0] if text.endswith("=") else float(text)
 
 
 def _encoding(codecs: list[dict[str, Any]], dtype: np.dtype, node: dict[str, Any]) -> _Encoding | None:
@@ -118,7 +122,7 @@ def _encoding(codecs: list[dict[str, Any]], dtype: np.dtype, node: dict[str, Any
         dtype = dtype.newbyteorder(">" if serial.get("endian") == "big" else "<")
     shuffle = (take("shuffle") or {"elementsize": 1}).get("elementsize", 4)
     compressor, checksum = take(*COMPRESSORS), node["zarr_format"] == 3 and take("crc32c")
-    if left or shuffle not in (1, dtype.itemsize):
+    if left or shuffle not in (1, dtype.itemsize) or (checksum and checksum.get("location") == "start"):
         return None
     return _Encoding(dtype, Codec(compressor and compressor["id"], shuffle, bool(checksum)), order)
 
@@ -133,9 +137,14 @@ def _is_regular(node: dict[str, Any], sharding: dict[str, Any] | None) -> bool:
     return (
         node["chunk_grid"]["name"] == "regular"
         and node["chunk_key_encoding"]["name"] in ("default", "v2")
-        and not node.get("storage_transformers")
+        and not any(_must_understand(node[key]) for key in node.keys() - _KNOWN_KEYS)
         and (sharding is None or index in ([("bytes", "little")], [("bytes", "little"), ("crc32c", "little")]))
     )
+
+
+def _must_understand(extension: Any) -> bool:
+    """An extension, such as a storage transformer, may change what the chunks mean unless it says otherwise."""
+    return bool(extension) and not (isinstance(extension, dict) and extension.get("must_understand") is False)
 
 
 def _key_maker(prefix: str, node: dict[str, Any]) -> Callable[[Cell], str]:

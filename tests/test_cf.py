@@ -2,6 +2,7 @@ import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
+import zarr
 from format_checks import arrays, assert_batches_equal_samples, same
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -94,6 +95,13 @@ def test_weatherbench_store_is_cropped_by_name_and_its_times_stay_numbers(tmp_pa
 )
 def test_only_the_stored_fill_is_masked_and_no_value_is_truncated(raw, attrs, wanted):
     same(decoded("v", MemoryArray(raw, attrs=attrs)).load(), wanted)
+
+
+@pytest.mark.parametrize(("text", "wanted"), [("-9999", np.nan), ("-9999.0", np.nan), ("nan", -9999), ("N/A", -9999)])
+def test_zarr_fill_may_be_spelt_out(tmp_path, text, wanted):
+    values = np.float32([[1, -9999]])
+    zarr.create_array(tmp_path / "a.zarr", data=values, dimension_names=["t", "x"], attributes={"_FillValue": text})
+    same(arrays(ZarrReader(tmp_path / "a.zarr"))["data"], np.float32([1, wanted]))
 
 
 def test_scale_that_is_no_number_is_an_error():

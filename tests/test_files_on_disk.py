@@ -1,5 +1,7 @@
 """Finding files, and what is in them."""
 
+import ctypes
+import json
 import os
 import pickle
 import shutil
@@ -9,7 +11,9 @@ import h5py
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 import zarr
+from format_checks import as_url
 from toys import BACKENDS, frozen, ids, run, write_hdf5
 
 import datapipe as dp
@@ -301,6 +305,94 @@ def test_an_external_link_is_read_from_its_own_file(tmp_path):
     with pytest.raises(dp.DataError, match=r"links to other\.h5"):
         HDF5Reader(tmp_path / "a.h5")
     assert HDF5Reader(tmp_path / "a.h5", fields=["v"])[0][0]["v"] == 7
+
+
+def test_an_external_link_at_a_url_is_not_read_from_the_file_that_holds_it(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["u"], file["v"], file["w"] = [7, 8], h5py.ExternalLink("other.h5", "u"), h5py.SoftLink("v")
+        file["x"] = h5py.ExternalLink("other.h5", "y")
+    url = as_url(tmp_path / "a.h5")
+    for name in "vwx":
+        with pytest.raises(dp.DataError, match="can't reach at a URL"):
+            HDF5Reader(url, fields=[name])
+    assert HDF5Reader(url, fields=["u"])[0][0]["u"] == 7
+
+
+def test_an_absent_source_of_a_virtual_source_is_an_error(tmp_path):
+    for name, source in [("a.h5", "b.h5"), ("b.h5", "c.h5")]:
+        layout = h5py.VirtualLayout((2,), "i8")
+        layout[:] = h5py.VirtualSource(source, "u", (2,))
+        with h5py.File(tmp_path / name, "w") as file:
+            file.create_virtual_dataset("u", layout)
+    with pytest.raises(dp.DataError, match=r"c\.h5 is missing"):
+        HDF5Reader(tmp_path / "a.h5")[0]
+
+
+def test_raw_external_values_that_are_cut_short_or_out_of_reach_are_an_error(tmp_path):
+    raw = tmp_path / "u.bin"
+    np.arange(4).tofile(raw)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("u", (3,), "i8", external=[(raw, 8, h5py.h5f.UNLIMITED)])
+    with HDF5Reader(tmp_path / "a.h5") as reader:
+        assert reader[2][0]["u"] == 3
+    with pytest.raises(dp.DataError, match="can't reach at a URL"):
+        HDF5Reader(as_url(tmp_path / "a.h5"))[2]
+    os.truncate(raw, 24)
+    with pytest.raises(dp.DataError, match=r"u\.bin, which ends before byte 32"):
+        reader[2]
+    raw.unlink()
+    with pytest.raises(dp.DataError, match=r"u\.bin, which is missing"):
+        reader[2]
+
+
+@pytest.mark.parametrize("limits", [(3, None), (None, 4), (None, None), (5, 9)])
+@pytest.mark.parametrize("written", [1, 4])
+def test_chunks_keep_their_places_whichever_axis_can_grow(tmp_path, limits, written):
+    values = np.arange(1, 13).reshape(3, 4) * (np.arange(4) < written)
+    with h5py.File(tmp_path / "a.h5", "w", libver="latest") as file:
+        file.create_dataset("u", (3, 4), "i8", chunks=(1, 1), maxshape=limits)[:, :written] = values[:, :written]
+    assert HDF5Reader(tmp_path / "a.h5", sample_axis=None)[0][0]["u"].tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("user_block", [0, 512])
+@pytest.mark.parametrize("compressed", [False, True])
+def test_edge_chunks_may_be_unfiltered_and_the_fill_value_undefined(tmp_path, user_block, compressed):
+    values, properties = np.arange(35).reshape(5, 7), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_chunk((2, 3))
+    properties.set_shuffle()
+    if compressed:
+        properties.set_deflate(1)
+    # h5py has no call for either.
+    library, handle, kind = ctypes.CDLL(h5py.h5p.__file__), ctypes.c_int64(properties.id), h5py.h5t.NATIVE_INT64
+    assert library.H5Pset_chunk_opts(handle, 2) == library.H5Pset_fill_value(handle, ctypes.c_int64(kind.id), None) == 0
+    with h5py.File(tmp_path / "a.h5", "w", libver="latest", userblock_size=user_block) as file:
+        h5py.h5d.create(file.id, b"u", kind, h5py.h5s.create_simple(values.shape), properties)
+        file["u"][...] = values
+    assert HDF5Reader(tmp_path / "a.h5", sample_axis=None)[0][0]["u"].tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_an_array_that_xarray_saved_without_a_name_is_a_field(tmp_path, zarr_format):
+    xr.DataArray([5, 6], {"t": [0, 1]}).to_zarr(tmp_path / "a.zarr", zarr_format=zarr_format)
+    (tmp_path / "a.zarr/__MACOSX/0").mkdir(parents=True)
+    assert ZarrReader(tmp_path / "a.zarr")[1][0].to_dict() == {"t": 1, "__xarray_dataarray_variable__": 6}
+
+
+def test_a_checksum_may_come_before_its_chunk(tmp_path):
+    checksum = zarr.codecs.numcodecs.CRC32C(location="start")
+    zarr.create_array(tmp_path / "a.zarr", data=np.array([5, 6]), compressors=checksum)
+    assert ZarrReader(tmp_path / "a.zarr")[1][0]["data"] == 6
+
+
+def test_an_unknown_zarr_extension_is_an_error_unless_it_may_be_ignored(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", data=np.array([5, 6]))
+    document = tmp_path / "a.zarr/zarr.json"
+    node = json.loads(document.read_text())
+    document.write_text(json.dumps(node | {"shift": {"name": "shift", "must_understand": False}}))
+    assert ZarrReader(tmp_path / "a.zarr")[1][0]["data"] == 6
+    document.write_text(json.dumps(node | {"shift": {"name": "shift"}}))
+    with pytest.raises(dp.DataError, match="can't read the array"):
+        ZarrReader(tmp_path / "a.zarr")
 
 
 def test_pickled_data_is_never_loaded(tmp_path):
