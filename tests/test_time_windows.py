@@ -1,5 +1,6 @@
 import math
 
+import cftime
 import numpy as np
 import pytest
 import torch
@@ -89,6 +90,16 @@ def test_yearly_files_of_8_and_12_steps_join_into_19_pairs(tmp_path):
         [t, t + 1] for t in range(19)
     ]
     assert len(ZarrReader(tmp_path, time_window=PAIRS)) == 18
+
+
+@pytest.mark.parametrize("calendar", ["standard", "proleptic_gregorian"])
+@pytest.mark.parametrize("origin", ["1-1-1 00:00:0.0", "1500-02-28", "1500-03-01", "1582-10-04", "1582-10-15"])
+def test_a_file_that_counts_from_a_julian_date_joins_without_a_gap(tmp_path, calendar, origin):
+    for first, units in [(0, f"hours since {origin}"), (2, "days since 1800-01-01")]:
+        dates = [cftime.datetime(2000, 1, 1 + day, calendar=calendar) for day in (first, first + 1)]
+        path = write_series(tmp_path / f"{first}.zarr", cftime.date2num(dates, units), units, [first, first + 1])
+        zarr.open_array(path / "time").attrs["calendar"] = calendar
+    assert windows(ZarrReader(tmp_path, time_window=PAIRS | {"across_files": True})) == [[0, 1], [1, 2], [2, 3]]
 
 
 def test_a_missing_file_is_a_gap(tmp_path):

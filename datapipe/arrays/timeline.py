@@ -183,4 +183,8 @@ def _parsed(times: Times, other: str) -> tuple[float, float]:
         )
     year, month, day, hour, minute, second = (float(part or 0) for part in match.groups()[1:])
     date = np.datetime64(f"{year:04.0f}-{month:02.0f}-{day:02.0f}", "s").astype(np.int64)
+    if times.calendar.lower() != "proleptic_gregorian" and (year, month, day) < (1582, 10, 15):
+        # Until then the standard calendar is the Julian one, which has a leap day in every hundredth year too.
+        centuries = int(year - (month < 3)) // 100
+        date += 86400 * (centuries - centuries // 4 - 2)
     return _SECONDS[match[1]], float(date) + hour * 3600 + minute * 60 + second
