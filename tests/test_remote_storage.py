@@ -272,6 +272,12 @@ def test_a_url_presigned_by_boto_is_read(bucket):
     assert location.blob().read(50_000, 50_010) == BIG[50_000:50_010]
 
 
+def test_requester_pays_goes_with_every_read(bucket):
+    bucket.reset()
+    top(bucket, requester_pays=True).fetch([("small", 0, 9), ("empty", 0, 9)])
+    assert {request.headers.get("x-amz-request-payer") for request in bucket.requests} == {"requester"}
+
+
 def test_user_and_headers_reach_the_server(web):
     locate(f"http://me:p%40ss@{web.address}", OmegaConf.create({"headers": {"X-Key": "k"}})).read("small")
     headers = web.requests[0].headers

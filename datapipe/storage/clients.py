@@ -158,6 +158,7 @@ class S3Client(Client):
         if url.tail and not version:
             raise DataError('the only query that S3 takes is versionId, with storage_options={"version_aware": True}')
         target = {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
+        target |= self._fs.req_kw  # requester_pays, which an older s3fs leaves to each caller.
         part = {} if (start, stop) == (0, None) else {"Range": range_header(start, stop)}
         try:
             response = await self._fs._call_s3("get_object", **target, **part)
