@@ -40,7 +40,7 @@ def validation_losses(checkpoint):
     return [scores["loss"] for scores in checkpoint["validation"]]
 
 
-def write_well(path, pressure, velocity=None):
+def write_well(path, pressure, velocity=None, scalar="pressure"):
     """A file in The Well's layout, from fields of shape (trajectory, time, x, y) and (trajectory, time, x, y, 2)."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(path, "w") as file:
@@ -48,7 +48,7 @@ def write_well(path, pressure, velocity=None):
         for name, size in zip(["time", "x", "y"], pressure.shape[1:], strict=True):
             file[f"dimensions/{name}"] = np.arange(size, dtype=np.float32)
         file["dimensions"].attrs["spatial_dims"] = ["x", "y"]
-        for group, name, values in [("t0_fields", "pressure", pressure), ("t1_fields", "velocity", velocity)]:
+        for group, name, values in [("t0_fields", scalar, pressure), ("t1_fields", "velocity", velocity)]:
             if values is not None:
                 field = file.create_dataset(f"{group}/{name}", data=values, dtype=np.float32)
                 field.attrs.update(sample_varying=True, time_varying=True, dim_varying=[True, True])

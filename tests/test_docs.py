@@ -6,6 +6,7 @@ import types
 from pathlib import Path
 
 import pytest
+from docs_data import write_files_named_in
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,6 +23,7 @@ def test_the_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "page", module)
     text = page.read_text("utf-8")
     for block in BLOCK.finditer(text):
+        write_files_named_in(block[1], only=["active_matter", "captions/train"])
         exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], str(page), "exec"), vars(module))
 
 
