@@ -66,12 +66,12 @@ def _image(data: Any, framing: Framing, key: SampleKey) -> Header:
     from PIL import Image
 
     image: Any
-    with Image.open(io.BytesIO(data), formats=images._FORMATS) as image:
+    with Image.open(io.BytesIO(data), formats=images.FORMATS) as image:
         check_pixels(image.height, image.width)
-        images._refuse_losses(image)
-        variant, dtype, channels = image.mode, "uint8", _MODES[images._mode(image, framing.color)]
+        images.refuse_losses(image)
+        variant, dtype, channels = image.mode, "uint8", _MODES[images.target_mode(image, framing.color)]
         if image.mode[0] in "IF":
-            dtype, channels = images._deep_dtype(image).name, 1
+            dtype, channels = images.deep_dtype(image).name, 1
         elif image.format == "PNG" and data[24] == 16:
             variant, dtype = image.tile[0].args, "uint16"
         if image.format == "PPM" and image.tile[0].codec_name != "raw":
@@ -80,7 +80,7 @@ def _image(data: Any, framing: Framing, key: SampleKey) -> Header:
             variant += ", animated"
         # A PNG's own getexif decodes the picture, in case the tags come after it.
         untagged = image.format == "PNG" and b"eXIf" not in bytes(data)
-        if images._orientation(Image.Image.getexif(image) if untagged else image.getexif()) != 1:
+        if images.exif_orientation(Image.Image.getexif(image) if untagged else image.getexif()) != 1:
             variant += ", turned"
         size = image.height, image.width
         return Header(image.format, variant, dtype, channels, size, framing.place(*size, key))
@@ -88,7 +88,7 @@ def _image(data: Any, framing: Framing, key: SampleKey) -> Header:
 
 def _video(data: Any, framing: Framing, clip: media.Clip, key: SampleKey) -> Header:
     frames = clip.frames(len(media.frame_times(data)), key)
-    with media._open(data) as container:
+    with media.open_video(data) as container:
         stream = container.streams.video[0]
         stream.codec_context.thread_count = 1
         first = next(container.decode(stream))  # Only a frame tells the rotation.

@@ -12,7 +12,7 @@ from datapipe.readers.framing import MAX_PIXELS, NO_KEY, Empty, Framing, check_p
 from datapipe.rng import SampleKey
 
 # Pillow's other plugins include some that run programs.
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _ORIENTATION, _TIFF_BITS, _TIFF_SAMPLE_FORMAT = 0x0112, 258, 339
 # libjpeg's other complaints, such as stray bytes between segments, are common in sound photographs.
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
@@ -48,14 +48,14 @@ def jpeg_orientation(data: Any) -> int:
             exif = Image.Exif()
             try:
                 exif.load(bytes(data[start + 4 : stop]))
-                return _orientation(exif)
+                return exif_orientation(exif)
             except Exception:  # Viewers show a picture with broken tags as it is stored.
                 return 1
         start = stop
     return 1
 
 
-def _orientation(exif: Any) -> int:
+def exif_orientation(exif: Any) -> int:
     value = exif.get(_ORIENTATION)
     return int(value) if value in range(1, 9) else 1
 
@@ -97,30 +97,32 @@ def _pillow(data: Any, color: str) -> np.ndarray:
     from PIL import Image
 
     try:
-        image: Any = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image: Any = Image.open(io.BytesIO(data), formats=FORMATS)
     except Image.DecompressionBombError as error:
         raise DataError(f"the picture is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.") from error
     except Image.UnidentifiedImageError:
         raise ValueError(f"it starts with {bytes(data[:12])!r}, and is no image that can be read") from None
     with image:
         check_pixels(image.height, image.width)
-        _refuse_losses(image)
+        refuse_losses(image)
         if image.format == "PNG" and image.mode in ("RGB", "RGBA") and data[24] == 16:
             pixels = _deep_colors(_deep_png(data, image.tile[0].args), color)
         elif image.mode[0] in "IF":
-            pixels = np.asarray(image)[..., None].astype(_deep_dtype(image), copy=False)
+            pixels = np.asarray(image)[..., None].astype(deep_dtype(image), copy=False)
         else:
-            mode = _mode(image, color)
+            mode = target_mode(image, color)
             if image.mode == "P" and mode != "P" and image.has_transparency_data:
                 pixels = np.asarray(image.convert("RGBA").convert(mode))
             else:
                 pixels = np.asarray(image if mode == image.mode else image.convert(mode))
             pixels = np.atleast_3d(pixels // 255 if image.mode == "1" and color == "labels" else pixels)
         # Pillow has turned a TIFF while loading it, and dropped the tag.
-        return _upright(pixels, jpeg_orientation(data) if data[:2] == b"\xff\xd8" else _orientation(image.getexif()))
+        return _upright(
+            pixels, jpeg_orientation(data) if data[:2] == b"\xff\xd8" else exif_orientation(image.getexif())
+        )
 
 
-def _mode(image: Any, color: str) -> str:
+def target_mode(image: Any, color: str) -> str:
     if color in ("rgb", "gray"):
         return "RGB" if color == "rgb" else "L"
     if image.mode in ("L", "LA", "RGB", "RGBA") or (image.mode == "P" and color == "labels"):
@@ -128,7 +130,7 @@ def _mode(image: Any, color: str) -> str:
     return "L" if image.mode == "1" else "RGBA" if image.has_transparency_data else "RGB"
 
 
-def _refuse_losses(image: Any) -> None:
+def refuse_losses(image: Any) -> None:
     """Pillow would read these without a word, and drop pages or bits."""
     if image.format == "TIFF" and image.is_animated:
         raise DataError(f"it is a TIFF of {image.n_frames} pages. Save a page a file, or the stack as npy.")
@@ -138,7 +140,7 @@ def _refuse_losses(image: Any) -> None:
         raise DataError(f"it is a colour {image.format} of over 8 bits, which can't be kept. Save it as PNG or npy.")
 
 
-def _deep_dtype(image: Any) -> np.dtype:
+def deep_dtype(image: Any) -> np.dtype:
     """What the file stores. Pillow widens some integers to its mode "I"."""
     if image.mode == "F":
         return np.dtype(np.float32)

@@ -104,7 +104,7 @@ def decode_video(
 
 def frame_times(data: Any) -> list[int | None]:
     """Each frame's time stamp, in order, found without decoding. All are None where stamps can't be trusted."""
-    with _open(data) as container:
+    with open_video(data) as container:
         if not container.streams.video:
             raise ValueError("it has no video stream")
         stream = container.streams.video[0]
@@ -117,8 +117,11 @@ def frame_times(data: Any) -> list[int | None]:
         return [None] * len(times) if None in times or container.format.name == "avi" else sorted(times)
 
 
-def _open(data: Any) -> Any:
-    return require("av", "media").open(io.BytesIO(data), container_options=_CONTAINERS, metadata_errors="replace")
+def open_video(data: Any) -> Any:
+    av = require("av", "media")
+    # Before version 19, a tag that is not UTF-8 is an error unless PyAV is told otherwise.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    return av.open(io.BytesIO(data), container_options=_CONTAINERS, **lenient)
 
 
 def _ends_early(container: Any, stream: Any, packets: list[tuple[Any, ...]]) -> bool:
@@ -134,7 +137,7 @@ def _ends_early(container: Any, stream: Any, packets: list[tuple[Any, ...]]) -> 
 
 
 def _frames(data: Any, times: list[int | None], wanted: range) -> Iterator[Any]:
-    with _open(data) as container:
+    with open_video(data) as container:
         stream = container.streams.video[0]
         stream.codec_context.thread_count = 1  # The loader's workers already fill the cores.
         if wanted.start and times[0] is not None:

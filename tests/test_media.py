@@ -31,6 +31,13 @@ def times(video):
     return (np.asarray(video)[:, :8].mean(axis=(1, 2, 3)) / 8).round().astype(int).tolist()
 
 
+def test_a_tag_that_is_not_utf8_does_not_stop_a_video(tmp_path):
+    path = write_video(tmp_path / "a.mkv", "libvpx-vp9", frames=3)
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "Lävf".encode("latin-1")))
+    assert times(FileReader(path)[0][0]["video"]) == [0, 1, 2]
+
+
 def test_wav_gives_what_the_standard_library_wrote(tmp_path):
     with wave.open(str(tmp_path / "a.wav"), "wb") as file:
         file.setparams((2, 2, 8000, 0, "NONE", ""))
