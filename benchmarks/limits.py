@@ -78,6 +78,16 @@ def numcodecs_grid(path: str, indices: np.ndarray) -> Arrays:
     return batch
 
 
+def joined_grid(path: str, indices: np.ndarray) -> Arrays:
+    """One call decodes a field's frames back to back."""
+    from numcodecs.zstd import decompress
+
+    batch = {key: np.empty((len(indices), *GRID[1:]), np.float32) for key in GRID_KEYS}
+    for key, out in batch.items():
+        decompress(b"".join(_read(f"{path}/{key}/c/{index}/0/0") for index in indices.tolist()), out)
+    return batch
+
+
 def mapped_blocks(path: str, indices: np.ndarray) -> Arrays:
     batch = _empty_clouds(len(indices))
     for slot, index in enumerate(indices.tolist()):

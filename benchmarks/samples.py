@@ -143,6 +143,12 @@ def block(fields: Fields, suffix: str, path: str, index: int) -> Arrays:
     return {key: array[rows] for key, array in fields(f"{path}/{index:05}.{suffix}", POINT_KEYS).items()}
 
 
+def tensorstore_block(path: str, index: int) -> Arrays:
+    rows, fields = random_block(), tensorstore_fields(f"{path}/{index:05}.zarr", POINT_KEYS)
+    reads = {key: array[rows].read() for key, array in fields.items()}
+    return {key: read.result() for key, read in reads.items()}
+
+
 def uniform(path: str, index: int) -> Arrays:
     # Reading a whole field is far faster than giving h5py a list of 50,000 rows.
     rows = random_rows()

@@ -39,8 +39,9 @@ def pattern() -> torch.Tensor:
     return torch.arange(SIDE * SIDE).reshape(SIDE, SIDE) / 1024
 
 
-def is_intact(batch: Any) -> bool:
-    wanted = batch["id"][:, None, None] + pattern()
+def is_intact(batch: Any, ids: torch.Tensor) -> bool:
+    """`ids` is a copy made when the batch came, since a batch that was wholly overwritten agrees with itself."""
+    wanted = ids[:, None, None] + pattern()
     return all(batch[name].is_contiguous() and torch.equal(batch[name], wanted) for name in ("plain", "packed"))
 
 
@@ -90,21 +91,22 @@ def soak(backend: str, folder: Path, steps: int) -> dict[str, Any]:
     held: deque[Any] = deque(maxlen=HELD)
     intact, rates, switches = True, [], []
     with dp.DataLoader(source, BATCH, shuffle=True, backend=backend, num_workers=2) as loader:
+        batches = endless(loader)
 
         def window(length: int) -> None:
             nonlocal intact
-            batches, start, before = endless(loader), time.perf_counter(), involuntary_switches()
+            start, before = time.perf_counter(), involuntary_switches()
             for step, batch in zip(range(length), batches, strict=False):
                 if step % 25 == 0:
                     # The oldest has been held while hundreds of later batches came and went.
-                    intact &= not held or is_intact(held[0])
-                    held.append(batch)
+                    intact &= not held or is_intact(*held[0])
+                    held.append((batch, batch["id"].clone()))
             seconds = time.perf_counter() - start
             rates.append(length * BATCH / seconds)
             switches.append((involuntary_switches() - before) / seconds)
 
         window(max(500, steps // WINDOWS))
-        first = at_rest(loader)
+        first, batches = at_rest(loader), endless(loader)
         for _ in range(WINDOWS):
             window(steps // WINDOWS)
         last = at_rest(loader)
@@ -113,7 +115,7 @@ def soak(backend: str, folder: Path, steps: int) -> dict[str, Any]:
         "steps": steps,
         "first": first,
         "last": last,
-        "held_batches_intact": intact and all(map(is_intact, held)),
+        "held_batches_intact": intact and all(is_intact(*pair) for pair in held),
         "memory_drift": last["resident_bytes"] / first["resident_bytes"] - 1,
         "samples_per_second": statistics.mean(rates),
         "throughput_variation": statistics.stdev(rates) / statistics.mean(rates),

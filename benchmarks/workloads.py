@@ -49,8 +49,10 @@ HEADLINE = {
         ours.read("ZarrReader")
         | peers.physicsnemo("ZarrReader")
         | peers.general(_zarr_row)
+        | peers.spdl(samples.tensorstore_row, "spdl-tensorstore")
         | bare(limits.tensorstore_grid, "limit-tensorstore")
-        | bare(limits.numcodecs_grid, "limit-numcodecs"),
+        | bare(limits.numcodecs_grid, "limit-numcodecs")
+        | bare(limits.joined_grid, "limit-joined"),
         targets=(Target(15, 0.75),),
     ),
     "points-hdf5": _points(
@@ -71,6 +73,7 @@ HEADLINE = {
             "TensorStoreZarrReader", "physicsnemo-tensorstore", coordinated_subsampling=ours.subsampling()
         )
         | peers.general(partial(samples.block, zarr_fields, "zarr"))
+        | peers.spdl(samples.tensorstore_block, "spdl-tensorstore")
         | bare(limits.tensorstore_blocks, "limit-tensorstore")
         | bare(limits.numcodecs_blocks, "limit-numcodecs"),
         targets=(Target(2, 0.85),),
