@@ -99,7 +99,7 @@ def _by_content(location: Location, classes: list[Any]) -> Any:
     if location.kind() == "folder":
         return next((kind for kind in classes if has_marker(location, kind.markers)), None)
     blob = location.blob()
-    head = bytes(blob.read(0, min(blob.size, 4096)))
+    head = blob.head(4096)
     blob.close()
     # HDF5 may start after a user block, so a signature at the very start counts first.
     offsets = (0, 512, 1024, 2048)

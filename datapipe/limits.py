@@ -13,7 +13,10 @@ _VARIABLE = "DATAPIPE_MAX_DECODED_BYTES"
 
 def check_decoded_size(size: int, what: str) -> None:
     """Refuse a sample, chunk or member that would take more than 16 GiB, or what the environment allows."""
-    limit = int(os.environ.get(_VARIABLE, _DECODED_BYTES))
+    try:
+        limit = int(os.environ.get(_VARIABLE, _DECODED_BYTES))
+    except ValueError:
+        raise DataError(f"{_VARIABLE} must be a whole number of bytes, not {os.environ[_VARIABLE]!r}.") from None
     if size > limit:
         raise DataError(
             f"{what} would take {size:,} bytes, over the limit of {limit:,}. "

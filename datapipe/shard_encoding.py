@@ -49,6 +49,7 @@ class Encoding:
         from safetensors.torch import save
 
         table = columns(samples)
+        self._warn_of_fields_left_behind(table)
         for number, group in enumerate(self.point_groups):
             _shuffle_points(table, group, [key.bits(f"points {number}") for key in keys])
         for name in self.precision if isinstance(self.precision, Mapping) else ():
@@ -69,6 +70,17 @@ class Encoding:
             dtypes[name] = dtype_name(joined.dtype)
             tensors[values_name(name)] = (torch.view_as_real(joined) if joined.is_complex() else joined).contiguous()
         return save(tensors), dtypes
+
+    def _warn_of_fields_left_behind(self, table: Mapping[str, list[Any]]) -> None:
+        rows = {name: [getattr(value, "shape", ())[:1] for value in values] for name, values in table.items()}
+        shuffled = {name for group in self.point_groups for name in group}
+        for group in self.point_groups:
+            if left := [name for name in rows if name not in shuffled and rows[name] == rows.get(group[0])]:
+                warnings.warn(
+                    f"shuffle_points leaves out {listing(left)}, with as many rows as {group[0]!r}. Add any that "
+                    "lies on the same points, or its rows will no longer match.",
+                    stacklevel=1,
+                )
 
     def _lowered(self, name: str, values: torch.Tensor) -> torch.Tensor:
         named = isinstance(self.precision, Mapping)

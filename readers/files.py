@@ -249,7 +249,7 @@ class FileReader(EncodedReader):
 
     def _describe(self, index: int) -> Metadata:
         location = self._location(index)
-        metadata = {"source_file": str(location), "source_filename": location.name}
+        metadata = location.metadata()
         if self._named is not None and self.classes is not None:
             metadata["class_name"] = self.classes[self._columns[self._named][index]]
         return metadata

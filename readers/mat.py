@@ -26,7 +26,7 @@ class MatReader(ArrayReader):
 
     def _open_source(self, location: Location) -> Source:
         blob = location.blob()
-        head = bytes(blob.read(0, min(blob.size, 1024)))
+        head = blob.head(1024)
         if order := _VERSION_5.get(head[124:128]):
             return open_version_5(blob, order)
         if b"\0" in head[:4]:

@@ -15,7 +15,7 @@ from datapipe.keys import Key, check_field, name_of, names_of
 from datapipe.reader import BatchRequest, Reader
 from datapipe.readers.encoded import Decoder, check_options
 from datapipe.readers.mds_columns import Column, encoding_named, split
-from datapipe.readers.mds_shards import INDEX, Shard, read_index
+from datapipe.readers.mds_shards import INDEX, MDSShard, read_index
 from datapipe.samples import Metadata
 from datapipe.selection import Crop
 from datapipe.storage.discovery import find_files, has_marker
@@ -80,21 +80,21 @@ class MDSReader(Reader):
         for shard in self._stored:
             shard.verify()
 
-    def _locate(self, index: int) -> tuple[Shard, int]:
+    def _locate(self, index: int) -> tuple[MDSShard, int]:
         number = int(self._starts.searchsorted(index, "right")) - 1
         return self._stored[number], index - int(self._starts[number])
 
     def _fetch(self, indices: Sequence[int]) -> dict[int, dict[str, memoryview]]:
-        groups: dict[Shard, dict[int, int]] = defaultdict(dict)
+        groups: dict[MDSShard, dict[int, int]] = defaultdict(dict)
         for index in indices:
             shard, row = self._locate(index)
             groups[shard][index] = row
         rows = [list(group.values()) for group in groups.values()]
         if self._remote and len(groups) > 1:
             with ThreadPoolExecutor(_SHARDS_AT_ONCE) as pool:
-                read = list(pool.map(Shard.records, groups, rows))
+                read = list(pool.map(MDSShard.records, groups, rows))
         else:
-            read = list(map(Shard.records, groups, rows))
+            read = list(map(MDSShard.records, groups, rows))
         samples = {}
         for (shard, group), records in zip(groups.items(), read, strict=True):
             for (index, row), record in zip(group.items(), records, strict=True):
@@ -145,7 +145,7 @@ class MDSReader(Reader):
         shard, row = self._locate(index)
         text = self._decoded(index, text=True) if "text" in self._kinds.values() else {}
         location = shard.location
-        source = {"source_file": str(location), "source_filename": location.name, "source_index": row}
+        source = {**location.metadata(), "source_index": row}
         # A column keeps its value under another key where the package has a use for its name.
         taken = {*source, "index", "padding", "replaced", "replaced_index", "error"}
         return {f"column/{name}" if name in taken else name: value for name, value in text.items()} | source
@@ -179,9 +179,9 @@ def _data_sets(found: list[Location]) -> list[Location]:
     )
 
 
-def _chosen(shards: list[Shard], fields: tuple[str, ...] | None, place: Location) -> dict[str, str]:
+def _chosen(shards: list[MDSShard], fields: tuple[str, ...] | None, place: Location) -> dict[str, str]:
     """The kind of each column to load. Shards may order their columns differently, but must agree on these."""
-    layouts: dict[tuple[Column, ...], Shard] = {}
+    layouts: dict[tuple[Column, ...], MDSShard] = {}
     for shard in shards:
         layouts.setdefault(shard.columns, shard)
     names = {name_of(column.name): column.name for columns in layouts for column in columns}
@@ -210,5 +210,5 @@ def _chosen(shards: list[Shard], fields: tuple[str, ...] | None, place: Location
     return kinds
 
 
-def _damaged(shard: Shard, what: str, error: Exception) -> DataError:
+def _damaged(shard: MDSShard, what: str, error: Exception) -> DataError:
     return DataError(f"{shard.location}: {what} is damaged ({describe(error)}). Copy or write the shard again.")

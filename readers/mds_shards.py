@@ -55,7 +55,7 @@ class _File(NamedTuple):
                 raise self.damaged(f"its {name} hash is not the one in {INDEX}")
 
 
-def read_index(folder: Location) -> list["Shard"]:
+def read_index(folder: Location) -> list["MDSShard"]:
     place, text = folder.child(INDEX), folder.read(INDEX)
     if text is None:
         raise DataError(
@@ -66,7 +66,7 @@ def read_index(folder: Location) -> list["Shard"]:
         index = json.loads(text)
         if index["version"] != 2:
             raise DataError(f"it has version {index['version']!r}, and only version 2 is read")
-        return [Shard(folder, entry) for entry in index["shards"]]
+        return [MDSShard(folder, entry) for entry in index["shards"]]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(
             f"{place}: this is not a sound MDS index ({describe(error).rstrip('.')}). "
@@ -90,7 +90,7 @@ def _columns(entry: dict[str, Any]) -> tuple[Column, ...]:
     )
 
 
-class Shard:
+class MDSShard:
     """A count, the offsets of the samples and of their end, the columns as JSON, and then the samples."""
 
     def __init__(self, folder: Location, entry: dict[str, Any]) -> None:

@@ -32,7 +32,7 @@ class NetCDFReader(ArrayReader):
 
     def _open_source(self, location: Location) -> Source:
         blob = location.blob()
-        head = bytes(blob.read(0, min(blob.size, 4096)))
+        head = blob.head(4096)
         blob.close()
         if head.startswith(SIGNATURES):
             source = open_classic(blob)

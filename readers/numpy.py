@@ -32,11 +32,11 @@ class NumpyReader(ArrayReader):
     def _open_source(self, location: Location) -> Source:
         blob = location.blob()
         source = Source(resources=[blob])
-        head = bytes(blob.read(0, min(blob.size, 4096)))
+        head = blob.head(4096)
         if not head.startswith(npy.MAGIC_PREFIX):
             _add_members(ZipMembers(blob), source)
             return source
-        header = read_header(lambda n: head[:n] if n <= len(head) else bytes(blob.read(0, min(blob.size, n))))
+        header = read_header(lambda n: head[:n] if n <= len(head) else blob.head(n))
         if header.dtype.hasobject:
             raise DataError(f"the array can't be loaded: {_PICKLED}.")
         header.check_size(blob.size, "the file")
@@ -44,7 +44,7 @@ class NumpyReader(ArrayReader):
         return source
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     shape: tuple[int, ...]
     fortran: bool
     dtype: np.dtype
@@ -64,7 +64,7 @@ class Header(NamedTuple):
         return np.ndarray(self.shape, self.dtype, data, self.size, order="F" if self.fortran else "C")
 
 
-def read_header(head: Callable[[int], bytes]) -> Header:
+def read_header(head: Callable[[int], bytes]) -> NpyHeader:
     """Parse an npy header. `head(n)` gives the first n bytes."""
     start = head(12)
     major, _ = npy.read_magic(io.BytesIO(start))
@@ -80,10 +80,10 @@ def read_header(head: Callable[[int], bytes]) -> Header:
     shape, fortran, dtype = npy.read_array_header_2_0(io.BytesIO(struct.pack("<I", len(text)) + text), 4 * _MAX_HEADER)
     if min(shape, default=0) < 0:
         raise DataError(f"the npy header claims the shape {shape}. The file is damaged.")
-    return Header(shape, fortran, dtype, size)
+    return NpyHeader(shape, fortran, dtype, size)
 
 
-def _stored(blob: Blob, offset: int, header: Header) -> Array:
+def _stored(blob: Blob, offset: int, header: NpyHeader) -> Array:
     if header.fortran:
         return ReversedArray(ContiguousArray(blob, offset + header.size, header.shape[::-1], header.dtype))
     return ContiguousArray(blob, offset + header.size, header.shape, header.dtype)
@@ -131,5 +131,5 @@ def _add_members(archive: ZipMembers, source: Source) -> None:
             source.arrays[name] = WholeArray(decode, id(archive), header.shape, header.dtype, **description)
 
 
-def _inflated(archive: ZipMembers, member: str, header: Header) -> np.ndarray:
+def _inflated(archive: ZipMembers, member: str, header: NpyHeader) -> np.ndarray:
     return header.values(archive.read(member))

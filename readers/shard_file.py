@@ -66,7 +66,7 @@ class Contents:
         self.blob = blob
         self.stacked: dict[str, ContiguousArray] = {}
         self._ragged: dict[str, _Ragged] = {}
-        start = 8 + int.from_bytes(bytes(blob.read(0, min(8, blob.size))), "little")
+        start = 8 + int.from_bytes(blob.head(8), "little")
         check_header_size(start, f"{blob.location}: the header")
         blob.check_range(0, start)
         header = json.loads(bytes(blob.read(8, start)))

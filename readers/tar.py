@@ -162,7 +162,7 @@ class TarReader(EncodedReader):
     def _describe(self, index: int) -> Metadata:
         shard, sample = self._locate(index)
         location, key = self._tars[shard], self._indexes[shard].key(sample)
-        return {"__key__": key, "source_file": str(location), "source_filename": location.name}
+        return {"__key__": key, **location.metadata()}
 
     @property
     def _block_sizes(self) -> np.ndarray:
@@ -189,7 +189,7 @@ def _compressed(locations: list[Location]) -> bool:
     if any(location.name.lower().endswith(COMPRESSED) for location in locations[1:]):
         return True
     with contextlib.closing(locations[0].blob()) as blob:
-        return decompressor(bytes(blob.read(0, min(blob.size, BLOCK)))) is not None
+        return decompressor(blob.head(BLOCK)) is not None
 
 
 def _changed(location: Location) -> DataError:

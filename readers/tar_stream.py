@@ -101,7 +101,7 @@ class TarStreamReader(StreamReader):
             data, _ = self._as_sample(values, key, copy=False)
         except DataError as error:
             raise DataError(f"{item.location}: {describe(error)}") from error
-        source = {"source_file": str(item.location), "source_filename": item.location.name}
+        source = item.location.metadata()
         return data, text | {"__key__": item.key} | source
 
     def __repr__(self) -> str:

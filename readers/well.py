@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from datapipe.arrays import Source
-from datapipe.errors import DataError, choices, listing
+from datapipe.errors import DataError, choices, describe, listing
 from datapipe.options import flag, plain
 from datapipe.readers.hdf5 import open_hdf5
 from datapipe.readers.trajectories import TrajectoryReader
@@ -73,7 +73,7 @@ class WellReader(TrajectoryReader):
         except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
             raise DataError(
                 f"{file} must give a mean and a std for each of {listing(names)} "
-                f"({type(error).__name__}: {error}). Choose other fields, or make statistics with compute_stats."
+                f"({describe(error)}). Choose other fields, or make statistics with compute_stats."
             ) from error
         return {
             "input_keys": names,

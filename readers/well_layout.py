@@ -97,6 +97,7 @@ class _File:
         if array.shape == full + components:
             return labelled(array, names, path)
         ones = tuple(length if varies else 1 for length, varies in zip(full, varying, strict=True))
+        stored: list[tuple[tuple[int, ...], Any]]
         stored = [(ones, range(len(dims))), (tuple(itertools.compress(full, varying)), np.cumsum(varying) - 1)]
         for (shape, places), flat in itertools.product(stored, [False, True][: 1 + (order == 2)]):
             if array.shape == shape + ((side**2,) if flat else components):
@@ -161,7 +162,7 @@ def _side_codes(
     """The condition at each end of each axis. A side is a wall only if all of it is, and open unless told otherwise."""
     codes = np.full(shape, _CODES["open"], np.int64)
     for kind, mask in masks:
-        values = np.expand_dims(mask.load(), [axis for axis, dim in enumerate(leading) if dim not in mask.dims])
+        values = np.expand_dims(mask.load(), tuple(axis for axis, dim in enumerate(leading) if dim not in mask.dims))
         for axis, dim in enumerate([dim for dim in mask.dims if dim not in leading], len(leading)):
             if dim in spatial:
                 ends = np.moveaxis(values.take([0, -1], axis), axis, -1)

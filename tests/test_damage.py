@@ -158,6 +158,9 @@ def test_the_limit_on_decoded_bytes_can_be_changed(tmp_path, monkeypatch):
     monkeypatch.setenv("DATAPIPE_MAX_DECODED_BYTES", "79")
     with pytest.raises(dp.DataError, match="80 bytes, over the limit of 79"):
         HDF5Reader([write_hdf5(tmp_path / "a.h5", {"u": np.ones(10)})])
+    monkeypatch.setenv("DATAPIPE_MAX_DECODED_BYTES", "1GB")
+    with pytest.raises(dp.DataError, match=r"whole number of bytes, not '1GB'\.$"):
+        HDF5Reader([tmp_path / "a.h5"])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads each process's maps")

@@ -17,7 +17,7 @@ import datapipe as dp
 from datapipe.errors import DataError
 from datapipe.readers import MDSReader, open_reader
 from datapipe.readers.mds_columns import encoding_named
-from datapipe.readers.mds_shards import Shard
+from datapipe.readers.mds_shards import MDSShard
 from datapipe.storage.handles import DECODED
 
 COMPRESSIONS = [None, "zstd:7", "gz", "bz2"]
@@ -257,8 +257,8 @@ def test_an_unknown_compression_is_refused_until_the_shard_is_decompressed(tmp_p
 
 def test_a_window_shuffle_decodes_each_shard_once_and_a_full_one_warns(tmp_path, monkeypatch):
     folder = numbered(tmp_path / "set", count=400, per_shard=20, compression="zstd")
-    unpack, decoded = Shard._unpack, []
-    monkeypatch.setattr(Shard, "_unpack", lambda *args: decoded.append(1) or unpack(*args))
+    unpack, decoded = MDSShard._unpack, []
+    monkeypatch.setattr(MDSShard, "_unpack", lambda *args: decoded.append(1) or unpack(*args))
     monkeypatch.setattr(DECODED, "_budget", lambda: 3000)
     list(dp.DataLoader(folder, 4, shuffle=dp.WindowShuffle(2), num_workers=0))
     assert len(decoded) == 20

@@ -180,6 +180,7 @@ def test_ctrl_c_during_a_stuck_read_ends_the_process_and_its_workers(tmp_path, b
     script = f"""
         import time, datapipe as dp, toys
         class Stuck(toys.Counting):
+            thread_safe = True  # Or a stuck read could take the reader's lock before the first sample does.
             def _load_sample(self, index):
                 time.sleep(1000 * (index > 0))
                 return super()._load_sample(index)

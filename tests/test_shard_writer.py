@@ -17,6 +17,12 @@ def test_a_field_cannot_be_shuffled_twice(tmp_path):
         dp.write_shards([dict.fromkeys("abc", torch.arange(6))], tmp_path, shuffle_points=[["a", "b"], ["a", "c"]])
 
 
+def test_a_field_that_shuffle_points_leaves_behind_is_warned_of(tmp_path):
+    sample = dict.fromkeys("abc", torch.arange(6)) | {"other": torch.arange(5)}
+    with pytest.warns(UserWarning, match="leaves out c, with as many rows as 'a'"):
+        dp.write_shards([sample], tmp_path, shuffle_points=["a", "b"])
+
+
 def test_a_dataset_that_refills_one_array_is_stored_sample_by_sample(tmp_path):
     class Refilling(torch.utils.data.Dataset):
         array = np.zeros(1)

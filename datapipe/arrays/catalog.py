@@ -80,7 +80,7 @@ class Catalog:
         return " + ".join(str(locations[file]) for locations in self.parts.values())
 
     def metadata(self, file: int) -> dict[str, Any]:
-        return {"source_file": str(self.locations[file]), "source_filename": self.locations[file].name}
+        return self.locations[file].metadata()
 
     def source(self, file: int, *, anew: bool = False) -> Source:
         """`anew` says that what was last learnt of this file is stale."""

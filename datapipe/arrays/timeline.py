@@ -158,7 +158,9 @@ def _steps(files: Sequence[Times | None]) -> _Steps | None:
     if not len(steps):
         return None
     # In floats 0.3 - 0.2 is over 0.1. Coarse times must not hide a real gap, though.
-    rounding = min(4 * float(np.spacing(np.abs(values).max())), steps.min() / 4) if values.dtype.kind == "f" else 0
+    rounding = (
+        min(4 * float(np.spacing(np.abs(values).max())), float(steps.min()) / 4) if values.dtype.kind == "f" else 0
+    )
     absent = np.concatenate([times.absent for times in present])
     return _Steps(steps, rounding, absent[:-1] | absent[1:], present[0])
 

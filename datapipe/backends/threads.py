@@ -106,9 +106,9 @@ class ThreadLoader(Backend):
         pending, queues, pacer = pool.pending, pool.queues, self._pacer
         try:
             for number, task in enumerate(tasks):
-                if pacer and pacer.here:
-                    while pending:
-                        yield self._next(pool)
+                while pending and pacer and pacer.here:
+                    yield self._next(pool)
+                if not pending and pacer and pacer.here:
                     yield self.job(task, alone=False)
                     continue
                 pending.append(_Slot(task))

@@ -56,6 +56,10 @@ class Location(ABC):
     def read(self, relative: str) -> bytes | None:
         return self.fetch([(relative, None, None)])[0]
 
+    def metadata(self) -> dict[str, Any]:
+        """What a sample's metadata says of the file that it came from."""
+        return {"source_file": str(self), "source_filename": self.name}
+
 
 class Blob(ABC):
     """One file as it was when first seen. A read gives exactly the bytes asked for, or raises."""
@@ -75,6 +79,10 @@ class Blob(ABC):
 
     def read(self, start: int, stop: int) -> Any:
         return self.read_many([(start, stop)])[0]
+
+    def head(self, length: int) -> bytes:
+        """The first `length` bytes, or all of a shorter file."""
+        return bytes(self.read(0, min(self.size, length)))
 
     def read_into(self, start: int, out: np.ndarray) -> None:
         """Fill a flat uint8 array."""
