@@ -103,6 +103,15 @@ def test_a_mode_around_the_loop_reaches_no_batch(restless, mode):
         assert batch["state"].tolist() == [[True, False, False]]
 
 
+@pytest.mark.parametrize("first", range(4, 12))
+def test_a_mode_entered_while_the_threads_drain_reaches_no_batch(restless, first):
+    with dp.DataLoader(Rotated()) as loader:
+        batches = iter(loader)
+        assert len(list(itertools.islice(batches, first))) == first
+        with torch.no_grad():
+            assert all(batch["state"][0, 0] for batch in batches)
+
+
 @pytest.mark.parametrize("bad", range(8, 24))
 def test_an_error_comes_at_its_turn_whichever_way_loads_it(restless, bad):
     class Failing(Rows):
