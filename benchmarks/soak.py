@@ -118,6 +118,7 @@ def soak(backend: str, folder: Path, steps: int) -> dict[str, Any]:
         "held_batches_intact": intact and all(is_intact(*pair) for pair in held),
         "memory_drift": last["resident_bytes"] / first["resident_bytes"] - 1,
         "samples_per_second": statistics.mean(rates),
+        "samples_per_second_by_window": rates,
         "throughput_variation": statistics.stdev(rates) / statistics.mean(rates),
         "context_switch_growth": statistics.mean(switches[-3:]) / max(1, statistics.mean(switches[:3])),
     }

@@ -304,6 +304,30 @@ def test_large_rows_from_files_of_unequal_length_equal_the_librarys(write, data)
             np.testing.assert_array_equal(batch_of(reader, indices)["data"], values[indices])
 
 
+@settings(max_examples=60)
+@given(data=st.data())
+def test_blocks_of_mapped_rows_equal_numpys(data):
+    # Up to 10 files, which is past the number that a batch holds open at once.
+    lengths = data.draw(st.lists(st.integers(1, 9), min_size=1, max_size=3)) * data.draw(st.sampled_from([1, 10]))
+    dtype, width = np.dtype(data.draw(st.sampled_from(DTYPES[1:]))), data.draw(st.sampled_from([(), (3,)]))
+    sample_axis, wanted = data.draw(st.sampled_from([None, 0])), data.draw(st.integers(1, 7))
+    group = {"n_points": wanted, "n_blocks": data.draw(st.integers(1, wanted)), "method": "block", "if_short": "pad"}
+    options = {"sample_axis": sample_axis, "coordinated_subsampling": group | {"target_keys": ["data"]}}
+    with tempfile.TemporaryDirectory() as folder:
+        stored = {}
+        for file, length in enumerate(lengths[:10]):
+            shape = (length, *width) if sample_axis is None else (2, length, *width)
+            stored[f"{folder}/{file}.npy"] = np.random.default_rng(file).integers(1, 250, shape).astype(dtype)
+            np.save(f"{folder}/{file}.npy", stored[f"{folder}/{file}.npy"])
+        with open_reader(list(stored), **options) as reader:
+            order = data.draw(st.permutations([*range(len(reader)), 0]))[: data.draw(st.sampled_from([2, 21]))]
+            keys = [SampleKey(0, 0, index, place) for place, index in enumerate(order)]
+            batch = reader._read_keyed_batch(BatchKeys.of(keys), Memory())
+            for key, found, mask in zip(keys, batch["data"].numpy(), batch["data_mask"].numpy(), strict=True):
+                np.testing.assert_array_equal(found[mask], expected(reader, stored, options, key)["data"])
+                assert not found[~mask].any()
+
+
 class Unmapped(LocalBlob):
     """Read by ranges, as a URL is."""
 

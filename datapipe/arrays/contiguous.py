@@ -31,11 +31,13 @@ class ContiguousArray(Array):
     def read(self, selection: Selection, out: np.ndarray) -> None:
         self.read_many([(selection, out)])
 
-    def read_many(self, reads: Sequence[Read]) -> None:
+    def mapped(self) -> np.ndarray | None:
         buffer = self._blob.mapped()
-        if buffer is None:
+        return None if buffer is None else np.ndarray(self.shape, self.stored, buffer, self.offset)
+
+    def read_many(self, reads: Sequence[Read]) -> None:
+        if (values := self.mapped()) is None:
             return self._ranges.read_many(reads)
-        values = np.ndarray(self.shape, self.stored, buffer, self.offset)
         for selection, out in reads:
             copy_selection(values, selection, out)
 

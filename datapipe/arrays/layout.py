@@ -74,6 +74,12 @@ class Field:
         """The index that gives a frame the stored array's axes."""
         return tuple(None if axis in self.outer_axes else slice(None) for axis in range(self.array.ndim))
 
+    @functools.cached_property
+    def leading_cut(self) -> int | None:
+        """The number of the field's only cut, if that picks rows of `array`, or of `array[sample]`."""
+        plain = self.time_axis is None and self.sample_axis in (None, 0) and len(self.cuts) == 1
+        return self.cuts.get(len(self.outer_axes)) if plain else None
+
     def frame_axis(self, axis: int | str) -> int | None:
         """The stored axis that an axis number of a frame, or a dimension name, stands for."""
         if isinstance(axis, str):

@@ -17,6 +17,10 @@ from datapipe.subsampling import Rows
 
 Empty = Callable[[Sequence[int], Any], np.ndarray]
 Runs = list[tuple[Any, slice]]
+Copies = list[tuple[np.ndarray, np.ndarray]]
+
+_MAPPED_AT_ONCE = 8
+"""The most files that a batch keeps open between planning and copying, beyond the budget for descriptors."""
 
 
 class _Entries(dict[int, Entry]):
@@ -58,7 +62,7 @@ def read_samples(
     first = shares[0].entry
     layout = first.layout
     for share in frame_shares:
-        if share.entry.layout.signature != layout.signature:
+        if share.entry is not first and share.entry.layout.signature != layout.signature:
             if size > 1:
                 return None
             raise DataError(f"{share.entry}: a window joins it to {first}, whose fields differ in shape or dtype.")
@@ -67,13 +71,18 @@ def read_samples(
     batch: dict[str, np.ndarray] = {}
     # All is planned before anything is copied: a copy empties the CPU's caches, and Python is slow after each.
     fills: list[tuple[str, Entry, Callable[[], None]]] = []
+    copies: Copies = []
+    sliced = gather and bool(draws) and len(shares) <= _MAPPED_AT_ONCE
     for name, field in layout.fields.items():
         samples = None if field.time_axis is None else frame_samples
         out = empty((size if samples is None else len(samples), *field.shape), field.array.dtype)
         if field.padded:
             out[...] = 0
         for share in (shares if samples is None else frame_shares) if out.size else ():
-            fills.append((name, share.entry, _fill(name, share, out, draws, samples, gather)))
+            if sliced and (slices := _slices(share.entry.layout.fields[name], share, out, draws)):
+                copies += slices
+            else:
+                fills.append((name, share.entry, _fill(name, share, out, draws, samples, gather)))
         if samples is None:
             batch[name] = out
         else:
@@ -82,6 +91,8 @@ def read_samples(
     for number, cut in enumerate(layout.cuts):
         if cut.mask:
             batch[cut.mask] = np.arange(cut.size) < np.array([[_filled(runs[number])] for runs in draws])
+    for target, values in copies:
+        target[...] = values
     for name, entry, fill in fills:
         try:
             fill()
@@ -127,6 +138,24 @@ def _draw(entry: Entry, key: SampleKey) -> list[Runs]:
 
 def _filled(runs: Runs) -> int:
     return runs[-1][1].stop if runs else 0
+
+
+def _slices(field: Field, share: _Share, out: np.ndarray, draws: list[list[Runs]]) -> Copies | None:
+    """One file's share of a buffer as pairs of views, if it consists of blocks of mapped rows."""
+    cut = field.leading_cut
+    try:
+        if cut is None or (values := field.array.mapped()) is None:
+            return None
+    except (OSError, DataError):
+        return None  # The general path names the file and the field.
+    copies = []
+    for item, place in enumerate(range(len(out)) if share.places is None else share.places.tolist()):
+        sample = values if field.sample_axis is None else values[share.rows[item]]
+        for rows, target in draws[place][cut]:
+            if type(rows) is not slice:
+                return None
+            copies.append((out[place, target], sample[rows]))
+    return copies
 
 
 def _fill(

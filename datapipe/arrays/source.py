@@ -63,6 +63,10 @@ class Array(ABC):
     def read(self, selection: Selection, out: np.ndarray) -> None:
         """Fill `out`, which has every axis of the selection and may have any strides."""
 
+    def mapped(self) -> np.ndarray | None:
+        """All the values, if they can be sliced with nothing to fetch or decode. Holding them may keep a file open."""
+        return None
+
     def read_many(self, reads: Sequence[Read]) -> None:
         """Do all of a batch's reads. Override it where they can share work."""
         for selection, out in reads:

@@ -26,7 +26,7 @@ def _like_a_new_thread() -> bool:
         torch.is_grad_enabled()
         and not torch.is_inference_mode_enabled()
         and not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"))
-        and torch.get_default_device().type == "cpu"
+        and not torch.overrides.has_torch_function_unary(None)  # A default device, or any other function mode.
         and np.geterr() == _NUMPY_DEFAULTS
     )
 
