@@ -307,7 +307,7 @@ def test_large_rows_from_files_of_unequal_length_equal_the_librarys(write, data)
 @settings(max_examples=60)
 @given(data=st.data())
 def test_blocks_of_mapped_rows_equal_numpys(data):
-    # Up to 10 files, which is past the number that a batch holds open at once.
+    # Up to 10 files, which is past the number of copies that are planned at once.
     lengths = data.draw(st.lists(st.integers(1, 9), min_size=1, max_size=3)) * data.draw(st.sampled_from([1, 10]))
     dtype, width = np.dtype(data.draw(st.sampled_from(DTYPES[1:]))), data.draw(st.sampled_from([(), (3,)]))
     sample_axis, wanted = data.draw(st.sampled_from([None, 0])), data.draw(st.integers(1, 7))

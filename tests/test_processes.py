@@ -18,7 +18,9 @@ import zarr
 from toys import BACKENDS, Counting, frozen, ids, run, write_hdf5
 
 import datapipe as dp
+from datapipe.memory import Memory
 from datapipe.readers import open_reader
+from datapipe.rng import BatchKeys, SampleKey
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="forks, and counts descriptors")
 WITH_WORKERS = [case for case in BACKENDS if case[1]]
@@ -220,6 +222,27 @@ def test_300_files_load_under_a_limit_of_64_descriptors(tmp_path, options):
             with dp.DataLoader(reader, 100, shuffle=True, num_workers=4) as loader:
                 complete = sorted(ids(loader)) == sorted([*range(300)] * 4)
             os._exit(0 if complete and not psutil.Process().open_files()[3:] and psutil.Process().num_fds() <= 5 else 1)
+        finally:
+            os._exit(2)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+
+
+def test_blocks_of_samples_joined_from_many_files_load_under_a_limit_of_64_descriptors(tmp_path):
+    import resource
+
+    parts = {f"f{part}": [tmp_path / f"{part}_{index}.npy" for index in range(8)] for part in range(12)}
+    for paths in parts.values():
+        for index, path in enumerate(paths):
+            np.save(path, np.full(5000, index))
+    group = {"n_points": 2, "method": "block", "target_keys": list(parts)}
+    if not (child := os.fork()):
+        try:
+            os.closerange(3, 4096)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+            # Not through a loader, which would hide a failure by reading the samples one at a time.
+            keys = BatchKeys.of([SampleKey(0, 0, index) for index in range(8)])
+            batch = open_reader(parts, coordinated_subsampling=group)._read_keyed_batch(keys, Memory())
+            os._exit(0 if all(batch[name][:, 0].tolist() == [*range(8)] for name in parts) else 1)
         finally:
             os._exit(2)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0

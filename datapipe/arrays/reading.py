@@ -19,8 +19,8 @@ Empty = Callable[[Sequence[int], Any], np.ndarray]
 Runs = list[tuple[Any, slice]]
 Copies = list[tuple[np.ndarray, np.ndarray]]
 
-_MAPPED_AT_ONCE = 8
-"""The most files that a batch keeps open between planning and copying, beyond the budget for descriptors."""
+_COPIES_AT_ONCE = 8
+"""A planned copy keeps its file open, even past the budget for descriptors, so only this many wait."""
 
 
 class _Entries(dict[int, Entry]):
@@ -72,15 +72,16 @@ def read_samples(
     # All is planned before anything is copied: a copy empties the CPU's caches, and Python is slow after each.
     fills: list[tuple[str, Entry, Callable[[], None]]] = []
     copies: Copies = []
-    sliced = gather and bool(draws) and len(shares) <= _MAPPED_AT_ONCE
     for name, field in layout.fields.items():
         samples = None if field.time_axis is None else frame_samples
         out = empty((size if samples is None else len(samples), *field.shape), field.array.dtype)
         if field.padded:
             out[...] = 0
         for share in (shares if samples is None else frame_shares) if out.size else ():
-            if sliced and (slices := _slices(share.entry.layout.fields[name], share, out, draws)):
+            if gather and draws and (slices := _slices(share.entry.layout.fields[name], share, out, draws)):
                 copies += slices
+                if len(copies) >= _COPIES_AT_ONCE:
+                    _copy(copies)
             else:
                 fills.append((name, share.entry, _fill(name, share, out, draws, samples, gather)))
         if samples is None:
@@ -91,8 +92,7 @@ def read_samples(
     for number, cut in enumerate(layout.cuts):
         if cut.mask:
             batch[cut.mask] = np.arange(cut.size) < np.array([[_filled(runs[number])] for runs in draws])
-    for target, values in copies:
-        target[...] = values
+    _copy(copies)
     for name, entry, fill in fills:
         try:
             fill()
@@ -156,6 +156,12 @@ def _slices(field: Field, share: _Share, out: np.ndarray, draws: list[list[Runs]
                 return None
             copies.append((out[place, target], sample[rows]))
     return copies
+
+
+def _copy(copies: Copies) -> None:
+    for target, values in copies:
+        target[...] = values
+    copies.clear()
 
 
 def _fill(
