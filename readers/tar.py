@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import inspect
 import itertools
+import operator
 import os
 import warnings
 from collections import defaultdict
@@ -142,9 +143,10 @@ class TarReader(EncodedReader):
         # Without this, which samples fail would depend on whether the file happened to be open.
         if not location.remote and identity(blob) != self._indexes[shard].identity:
             raise _changed(location)
+        if largest := max(wanted, key=operator.attrgetter("size"), default=None):
+            check_decoded_size(largest.size, f"member {wanted[largest]!r}")
         runs: list[list[Entry]] = []
         for entry in sorted(wanted):
-            check_decoded_size(entry.size, f"member {wanted[entry]!r}")
             if not runs or entry.offset - runs[-1][-1].offset - runs[-1][-1].size > _GAP_WORTH_READING:
                 runs.append([])
             runs[-1].append(entry)

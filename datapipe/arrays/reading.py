@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -34,13 +34,23 @@ class _Entries(dict[int, Entry]):
         return entry
 
 
-class _Share(NamedTuple):
+class _Share:
     """What one file gives to a buffer: the slots `places` (None for all), from these rows and time steps."""
 
-    entry: Entry
-    places: np.ndarray | None
-    rows: np.ndarray
-    times: Any
+    __slots__ = ("_slabs", "entry", "places", "rows", "times")
+
+    def __init__(self, entry: Entry, places: np.ndarray | None, rows: np.ndarray, times: Any) -> None:
+        self.entry, self.places, self.rows, self.times = entry, places, rows, times
+        self._slabs: dict[tuple[int | None, int | None], np.ndarray] = {}
+
+    def slabs(self, field: Field) -> np.ndarray:
+        """The frames' numbers along the field's outer axes, flattened into one. Most fields have the same."""
+        if (slabs := self._slabs.get(axes := (field.sample_axis, field.time_axis))) is None:
+            slabs = self.rows if field.sample_axis is not None else np.zeros(len(self.rows), np.int64)
+            if field.time_axis is not None:
+                slabs = slabs * self.entry.layout.frames + self.times
+            self._slabs[axes] = slabs
+        return slabs
 
 
 def read_samples(
@@ -172,10 +182,7 @@ def _fill(
     depth = len(field.outer_axes)
     if not gather or field.cuts or field.outer_axes != (0, 1)[:depth]:
         return functools.partial(field.array.read_many, _reads(field, share, out, draws, samples))
-    slabs = share.rows if field.sample_axis is not None else np.zeros(len(share.rows), np.int64)
-    if field.time_axis is not None:
-        slabs = slabs * field.array.shape[field.time_axis] + share.times
-    return functools.partial(field.array.gather, depth, slabs, out, share.places)
+    return functools.partial(field.array.gather, depth, share.slabs(field), out, share.places)
 
 
 def _reads(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datapipe.backends.dali_runtime import Column, DaliError, Graph, Runner
+from datapipe.backends.dali_runtime import Column, DaliError, Graph, Runner, byte_strings
 from datapipe.errors import DataError, describe, listing
 from datapipe.keys import check_field, flatten, name_of, nest
 from datapipe.memory import as_tensor
@@ -196,7 +196,7 @@ class NativeReader(Reader):
         return column
 
     def _decode(self, recipe: _Recipe, files: list[Any]) -> Column:
-        feeds: dict[str, Any] = {"data": [np.frombuffer(file.data, np.uint8) for file in files]}
+        feeds: dict[str, Any] = {"data": byte_strings(file.data for file in files)}
         if recipe.kind in ("image", "video"):
             feeds |= _geometry([file.header for file in files])
         if recipe.kind == "video":
@@ -241,9 +241,9 @@ def _obstacle(kind: str, header: Any, on_gpu: bool) -> str | None:
 
 def _geometry(headers: list[Any]) -> dict[str, np.ndarray]:
     """The window of each picture that is decoded and, if any is scaled, the part of it that makes the patch."""
-    scaled, corner, size = np.array([header.placement for header in headers], np.int32).swapaxes(0, 1).copy()
-    stored = np.array([header.size for header in headers], np.int32)
-    if (scaled == stored).all():
+    numbers = [number for header in headers for pair in (header.size, *header.placement) for number in pair]
+    stored, scaled, corner, size = np.array(numbers, np.int32).reshape(-1, 4, 2).swapaxes(0, 1).copy()
+    if all(header.size == header.placement.scaled for header in headers):
         return {"start": corner, "shape": size}
     scale = stored / scaled
     low, high = corner * scale, (corner + size) * scale

@@ -9,7 +9,7 @@ import re
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -171,6 +171,12 @@ def feedable(column: Column) -> Any:
     if isinstance(column, list):
         return [feedable(tensor) for tensor in column]
     return column if column.is_cuda else column.detach().contiguous().numpy()
+
+
+def byte_strings(buffers: Iterable[Any]) -> Any:
+    """A feed of encoded files, which it borrows. DALI's checks of a plain list cost more than reading the files."""
+    tensors = load_dali().tensors
+    return tensors.TensorListCPU([tensors.TensorCPU(buffer) for buffer in buffers], contiguous=False)
 
 
 def _is_plain(value: Any) -> bool:
