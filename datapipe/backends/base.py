@@ -18,7 +18,7 @@ class Workers:
     prefetch_factor: int
     timeout: float | None
     by_default: bool = False
-    """Whether the user left `count` open, so that a backend may use fewer."""
+    """Whether the user left `count` open, so that a backend may choose another."""
 
     @property
     def ahead(self) -> int:

@@ -1,5 +1,6 @@
 """NVIDIA DALI as a backend. Importing this module does not import DALI."""
 
+import dataclasses
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +13,7 @@ from tensordict import TensorDict
 from datapipe.backends.base import Backend, Workers
 from datapipe.backends.dali_native import Hints, NativeReader, UnsupportedError, has_files, unsplit
 from datapipe.backends.dali_operators import Operators
-from datapipe.backends.dali_runtime import Column, Runner, load_dali, threads_for
+from datapipe.backends.dali_runtime import AT_ONCE, Column, Runner, load_dali, threads_for
 from datapipe.backends.threads import ThreadLoader
 from datapipe.backends.workers import TorchLoader
 from datapipe.collate import columns, stack
@@ -90,6 +91,9 @@ class DaliLoader(ThreadLoader):
             return super().open(job, workers, plan)
         if native is not None:
             native.lenient = self.fallback
+            if workers.by_default and workers.count == AT_ONCE:
+                # So that a batch is ready for whichever pipeline ends first.
+                workers = dataclasses.replace(workers, count=AT_ONCE + 1)
         elif hinted:
             raise DataError(
                 "hints are for files that DALI decodes, from a FileReader or an uncompressed TarReader, with "

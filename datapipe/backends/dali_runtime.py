@@ -24,7 +24,7 @@ Column = torch.Tensor | list[torch.Tensor]
 """One field of a batch: stacked, or a tensor for each sample."""
 
 # While one batch's last samples keep a single thread busy, the next batch fills the others.
-_AT_ONCE = 2
+AT_ONCE = 2
 _KEPT = 16
 _EXIT_SECONDS = 2.0
 _runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
@@ -41,7 +41,7 @@ class DaliError(RuntimeError):
 
 def threads_for(workers: int) -> int:
     """A pipeline's share of the cores. More threads than cores cost a tenth of the speed."""
-    return math.ceil(default_threads() / max(1, min(workers, _AT_ONCE)))
+    return math.ceil(default_threads() / max(1, min(workers, AT_ONCE)))
 
 
 def load_dali() -> Any:
@@ -62,9 +62,9 @@ def _let_runs_end() -> None:
     """DALI destroys its pipelines at exit, even one that a worker is running."""
     _exiting.set()
     for runner in list(_runners):
-        for _ in range(_AT_ONCE):
+        for _ in range(AT_ONCE):
             runner._turns.acquire(timeout=_EXIT_SECONDS)
-        runner._turns.release(_AT_ONCE)
+        runner._turns.release(AT_ONCE)
 
 
 def _disown() -> None:
@@ -122,7 +122,7 @@ class Runner:
 
     def _reset(self) -> None:
         self._idle: deque[tuple[Hashable, Graph]] = deque(maxlen=_KEPT)
-        self._lock, self._turns = threading.Lock(), threading.Semaphore(_AT_ONCE)
+        self._lock, self._turns = threading.Lock(), threading.Semaphore(AT_ONCE)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.batch_size, self.threads, self.gpu)
