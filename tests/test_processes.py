@@ -208,44 +208,47 @@ def test_spawn_without_a_main_guard_says_what_is_missing(tmp_path):
         assert 'must be under `if __name__ == "__main__":`' in process.communicate(timeout=120)[1].splitlines()[-1]
 
 
-@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"compression": "lzf"}], ids=str)
-def test_300_files_load_under_a_limit_of_64_descriptors(tmp_path, options):
+def holds_with_64_descriptors(check):
     import resource
 
-    for index in range(300):
-        write_hdf5(tmp_path / f"{index}.h5", {"id": [index] * 4, "x": [index] * 4}, **options)
-    reader = open_reader(tmp_path, coordinated_subsampling={"n_points": 2, "target_keys": ["x"]})
     if not (child := os.fork()):
         try:
             os.closerange(3, 4096)
             resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-            with dp.DataLoader(reader, 100, shuffle=True, num_workers=4) as loader:
-                complete = sorted(ids(loader)) == sorted([*range(300)] * 4)
-            os._exit(0 if complete and not psutil.Process().open_files()[3:] and psutil.Process().num_fds() <= 5 else 1)
+            os._exit(0 if check() else 1)
         finally:
             os._exit(2)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"compression": "lzf"}], ids=str)
+def test_300_files_load_under_a_limit_of_64_descriptors(tmp_path, options):
+    for index in range(300):
+        write_hdf5(tmp_path / f"{index}.h5", {"id": [index] * 4, "x": [index] * 4}, **options)
+    reader = open_reader(tmp_path, coordinated_subsampling={"n_points": 2, "target_keys": ["x"]})
+
+    def check():
+        with dp.DataLoader(reader, 100, shuffle=True, num_workers=4) as loader:
+            complete = sorted(ids(loader)) == sorted([*range(300)] * 4)
+        return complete and not psutil.Process().open_files()[3:] and psutil.Process().num_fds() <= 5
+
+    assert holds_with_64_descriptors(check)
 
 
 def test_blocks_of_samples_joined_from_many_files_load_under_a_limit_of_64_descriptors(tmp_path):
-    import resource
-
     parts = {f"f{part}": [tmp_path / f"{part}_{index}.npy" for index in range(8)] for part in range(12)}
     for paths in parts.values():
         for index, path in enumerate(paths):
             np.save(path, np.full(5000, index))
     group = {"n_points": 2, "method": "block", "target_keys": list(parts)}
-    if not (child := os.fork()):
-        try:
-            os.closerange(3, 4096)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-            # Not through a loader, which would hide a failure by reading the samples one at a time.
-            keys = BatchKeys.of([SampleKey(0, 0, index) for index in range(8)])
-            batch = open_reader(parts, coordinated_subsampling=group)._read_keyed_batch(keys, Memory())
-            os._exit(0 if all(batch[name][:, 0].tolist() == [*range(8)] for name in parts) else 1)
-        finally:
-            os._exit(2)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+
+    def check():
+        # Not through a loader, which would hide a failure by reading the samples one at a time.
+        keys = BatchKeys.of([SampleKey(0, 0, index) for index in range(8)])
+        batch = open_reader(parts, coordinated_subsampling=group)._read_keyed_batch(keys, Memory())
+        return all(batch[name][:, 0].tolist() == [*range(8)] for name in parts)
+
+    assert holds_with_64_descriptors(check)
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -43,6 +43,9 @@ class _Share:
         self.entry, self.places, self.rows, self.times = entry, places, rows, times
         self._slabs: dict[tuple[int | None, int | None], np.ndarray] = {}
 
+    def slots(self, out: np.ndarray) -> Sequence[int]:
+        return range(len(out)) if self.places is None else self.places.tolist()
+
     def slabs(self, field: Field) -> np.ndarray:
         """The frames' numbers along the field's outer axes, flattened into one. Most fields have the same."""
         if (slabs := self._slabs.get(axes := (field.sample_axis, field.time_axis))) is None:
@@ -159,7 +162,7 @@ def _slices(field: Field, share: _Share, out: np.ndarray, draws: list[list[Runs]
     except (OSError, DataError):
         return None  # The general path names the file and the field.
     copies = []
-    for item, place in enumerate(range(len(out)) if share.places is None else share.places.tolist()):
+    for item, place in enumerate(share.slots(out)):
         sample = values if field.sample_axis is None else values[share.rows[item]]
         for rows, target in draws[place][cut]:
             if type(rows) is not slice:
@@ -190,7 +193,7 @@ def _reads(
 ) -> list[Read]:
     reads = []
     selection, target = list(field.everything), list(field.as_stored)
-    for item, place in enumerate(range(len(out)) if share.places is None else share.places.tolist()):
+    for item, place in enumerate(share.slots(out)):
         if field.sample_axis is not None:
             selection[field.sample_axis] = slice(row := int(share.rows[item]), row + 1)
         if field.time_axis is not None:
