@@ -38,6 +38,19 @@ def test_slow_reads_always_get_threads():
     assert share_here(Pacer(4), threads=0.02, here=0.04) == 0
 
 
+@pytest.mark.parametrize("jitter", [0.0, 0.5])
+@pytest.mark.parametrize("threads", [0.0004, 0.001, 0.004, 0.008, 0.0105])
+@pytest.mark.parametrize("cores", [2, 4, 16])
+def test_trying_the_calling_thread_costs_little_where_threads_scale(cores, threads, jitter):
+    pacer, slowdowns, loaded_ahead = Pacer(2 * cores), [], 0
+    for noise in np.random.default_rng(0).lognormal(0, jitter, round(30 / threads)):
+        loaded_ahead = loaded_ahead - 1 if pacer.here else 2 * cores
+        slowdown = 1 if loaded_ahead >= 0 else cores
+        pacer.count(threads * slowdown * noise, 0.0)
+        slowdowns.append(slowdown)
+    assert np.mean(slowdowns) < 1.05
+
+
 class Rows(dp.Reader):
     thread_safe = True
 

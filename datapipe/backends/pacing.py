@@ -69,18 +69,22 @@ class Pacer:
         self._waited += waited
         self._worked += worked
         seconds = self._waited + self._worked
-        if seconds >= _SPAN_SECONDS and self._batches >= self._in_flight:
+        # A trial at under half the speed ends early: in the calling thread, it idles all cores but one.
+        lost = self._on_trial and self._here and seconds > 2 * self._pace * self._batches
+        if seconds >= _SPAN_SECONDS and (self._batches >= self._in_flight or lost):
             self._end_span(seconds / self._batches, starved=self._waited > self._worked)
 
     def _end_span(self, pace: float, starved: bool) -> None:
         here = self._here
         if not starved or pace > _SLOW_BATCH_SECONDS:
             # A training step, or slow storage, is what threads overlap with.
+            if self._on_trial:
+                self._schedule_trial(won=not here)
             here, self._on_trial, self._pace = False, False, 0.0
         elif self._on_trial:
             won = pace < self._pace
             here, self._on_trial, self._pace = here if won else not here, False, min(pace, self._pace)
-            self._patience = self._spans_to_trial = 2 if won else min(2 * self._patience, _MAX_PATIENCE)
+            self._schedule_trial(won)
         else:
             self._pace = (self._pace + pace) / 2 if self._pace else pace
             self._spans_to_trial -= 1
@@ -88,3 +92,6 @@ class Pacer:
                 here, self._on_trial = not here, True
         self._batches, self._waited, self._worked = 0 if here == self._here else -self._in_flight - 1, 0.0, 0.0
         self._here = here
+
+    def _schedule_trial(self, won: bool) -> None:
+        self._patience = self._spans_to_trial = 2 if won else min(2 * self._patience, _MAX_PATIENCE)
