@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+import threading
 
 import av
 import numpy as np
@@ -13,7 +14,10 @@ from PIL import Image
 from toys import run
 
 import datapipe as dp
+from datapipe.backends import choice
 from datapipe.backends.dali_native import NativeReader
+from datapipe.backends.dali_runtime import Graph
+from datapipe.backends.pacing import Pacer
 from datapipe.keys import flatten
 from datapipe.readers import FileReader, TarReader
 
@@ -257,3 +261,21 @@ def test_a_subclass_that_loads_in_its_own_way_is_not_bypassed(tmp_path):
 
     loader = dp.DataLoader(Inverted(folder(tmp_path, {"a.png": picture("PNG")})), backend="dali")
     assert loader.backend.route == "external_source" and (next(iter(loader))["image"].numpy() == 255 - PIXELS).all()
+
+
+@pytest.mark.parametrize(("num_workers", "at_once"), [(None, 3), (2, 2)])
+def test_two_cores_decode_three_batches_at_once_unless_the_workers_are_set(tmp_path, monkeypatch, num_workers, at_once):
+    together, threads, run_graph = threading.Barrier(at_once, timeout=30), set(), Graph.run
+
+    def run_together(graph, given):
+        threads.add(threading.current_thread())
+        together.wait()
+        return run_graph(graph, given)
+
+    monkeypatch.setattr(Graph, "run", run_together)
+    monkeypatch.setattr(choice, "default_threads", lambda: 2)
+    monkeypatch.setattr(Pacer, "here", True)
+    reader = TarReader(shard(tmp_path, 12), fields=["jpg", "cls"], crop=16)
+    with dp.DataLoader(reader, 2, backend="dali", num_workers=num_workers) as loader:
+        assert [label for batch in loader for label in batch["cls"].tolist()] == list(range(12))
+    assert len(threads) == at_once and threading.current_thread() not in threads

@@ -36,7 +36,7 @@ class DaliLoader(ThreadLoader):
             `(fields, random)` that returns a dict of nodes, or a dict with a function `(field, random)` for each name.
             `random` gives parameters that are keyed on the sample, and may be left out.
         device: Where DALI runs: "cpu", "gpu", or "auto" for the Dataset's GPU, unless a later step needs the host.
-        num_threads: DALI's own threads for a batch. By default, the batches that run at once share the cores.
+        num_threads: DALI's own threads for a batch. By default, half the cores, as up to three batches run at once.
         native: Let DALI decode the files of a FileReader or TarReader. Otherwise the reader does.
         hints: For that route: `{"keys": {old: new}, "layout": "CHW", "sequence_length": frames}`.
         fallback: Warn and load without DALI where it is missing or can't decode the data, instead of raising.
@@ -91,9 +91,9 @@ class DaliLoader(ThreadLoader):
             return super().open(job, workers, plan)
         if native is not None:
             native.lenient = self.fallback
-            if workers.by_default and workers.count == AT_ONCE:
-                # So that a batch is ready for whichever pipeline ends first.
-                workers = dataclasses.replace(workers, count=AT_ONCE + 1)
+            if workers.by_default and workers.count > 1:
+                # A set count also keeps batches off the calling thread, where one pipeline would leave cores idle.
+                workers = dataclasses.replace(workers, count=max(workers.count, AT_ONCE), by_default=False)
         elif hinted:
             raise DataError(
                 "hints are for files that DALI decodes, from a FileReader or an uncompressed TarReader, with "

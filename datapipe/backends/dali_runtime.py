@@ -23,9 +23,9 @@ from datapipe.topology import default_threads
 Column = torch.Tensor | list[torch.Tensor]
 """One field of a batch: stacked, or a tensor for each sample."""
 
-# While one batch's last samples keep a single thread busy, the next batch fills the others.
-AT_ONCE = 2
-_KEPT = 16
+# Two batches share the cores. A third fills the gaps that they leave as they start and end.
+AT_ONCE = 3
+_KEPT = 8 * AT_ONCE
 _EXIT_SECONDS = 2.0
 _runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
 contexts: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -40,8 +40,8 @@ class DaliError(RuntimeError):
 
 
 def threads_for(workers: int) -> int:
-    """A pipeline's share of the cores. More threads than cores cost a tenth of the speed."""
-    return math.ceil(default_threads() / max(1, min(workers, AT_ONCE)))
+    """A pipeline's share of the cores."""
+    return math.ceil(default_threads() / max(1, min(workers, AT_ONCE - 1)))
 
 
 def load_dali() -> Any:
