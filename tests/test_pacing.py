@@ -34,6 +34,16 @@ def test_a_loop_with_a_training_step_always_gets_threads():
     assert share_here(pacer, threads=0.0006, here=0.0004, step=0.001) < 0.002
 
 
+def test_the_calling_thread_is_kept_where_it_ends_the_wait():
+    assert share_here(Pacer(4), threads=0.00075, here=0.0001, step=0.00015) > 0.95
+
+
+def test_a_step_that_grows_a_little_at_a_time_gets_threads_in_the_end():
+    pacer = Pacer(4)
+    shares = [share_here(pacer, threads=0.0006, here=0.0004, step=step) for step in (0.0, 0.0002, 0.0005, 0.0005)]
+    assert shares[0] > 0.95 and shares[-1] == 0
+
+
 def test_slow_reads_always_get_threads():
     assert share_here(Pacer(4), threads=0.02, here=0.04) == 0
 

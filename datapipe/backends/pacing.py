@@ -76,15 +76,14 @@ class Pacer:
 
     def _end_span(self, pace: float, starved: bool) -> None:
         here = self._here
-        if not starved or pace > _SLOW_BATCH_SECONDS:
-            # A training step, or slow storage, is what threads overlap with.
-            if self._on_trial:
-                self._schedule_trial(won=not here)
-            here, self._on_trial, self._pace = False, False, 0.0
-        elif self._on_trial:
-            won = pace < self._pace
+        # A training step, or slow storage, is what threads overlap with.
+        overlaps = not starved or pace > _SLOW_BATCH_SECONDS
+        if self._on_trial:
+            won = pace < self._pace or (overlaps and not here)
             here, self._on_trial, self._pace = here if won else not here, False, min(pace, self._pace)
-            self._schedule_trial(won)
+            self._patience = self._spans_to_trial = 2 if won else min(2 * self._patience, _MAX_PATIENCE)
+        elif overlaps and (not here or pace > 2 * self._pace):
+            here, self._pace = False, 0.0
         else:
             self._pace = (self._pace + pace) / 2 if self._pace else pace
             self._spans_to_trial -= 1
@@ -92,6 +91,3 @@ class Pacer:
                 here, self._on_trial = not here, True
         self._batches, self._waited, self._worked = 0 if here == self._here else -self._in_flight - 1, 0.0, 0.0
         self._here = here
-
-    def _schedule_trial(self, won: bool) -> None:
-        self._patience = self._spans_to_trial = 2 if won else min(2 * self._patience, _MAX_PATIENCE)
