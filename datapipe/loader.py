@@ -89,7 +89,6 @@ class DataLoader:
         steps = None if steps_per_epoch is None else integer("steps_per_epoch", steps_per_epoch)
         batching = Batching(self.batch_size, self.seed, *ranks, flag("drop_last", drop_last), steps)
         self._workers = choose_workers(reader, num_workers, prefetch_factor, timeout)
-        self.num_workers = self._workers.count
         replace = one_of("on_error", on_error, ("raise", "replace")) == "replace"
         if not isinstance(reader, Reader) and (sampler is not None or replace or not isinstance(shuffle, bool)):
             raise DataError('A stream has no indices, so it takes no sampler, no order and no on_error="replace".')
@@ -118,9 +117,10 @@ class DataLoader:
         if isinstance(reader, Reader):
             plan = _indexed_plan(reader, batching, shuffle, sampler, backend)
         else:
-            plan = StreamPlan(batching, reader, bool(shuffle), self.num_workers)
+            plan = StreamPlan(batching, reader, bool(shuffle), self._workers.count)
         backend.open(self._job, self._workers, plan)
         self.backend, self._plan, self.rank, self.world_size = backend, plan, batching.rank, batching.world_size
+        self.num_workers = getattr(backend, "workers", self._workers).count  # A backend may change the default.
 
     def _follow_ranks(self) -> None:
         """Plan again if the ranks have joined since this loader was built. Or each would load all of the data."""

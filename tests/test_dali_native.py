@@ -14,7 +14,7 @@ from PIL import Image
 from toys import run
 
 import datapipe as dp
-from datapipe.backends import choice
+from datapipe.backends import choice, dali_runtime
 from datapipe.backends.dali_native import NativeReader
 from datapipe.backends.dali_runtime import Graph
 from datapipe.backends.pacing import Pacer
@@ -279,3 +279,14 @@ def test_two_cores_decode_three_batches_at_once_unless_the_workers_are_set(tmp_p
     with dp.DataLoader(reader, 2, backend="dali", num_workers=num_workers) as loader:
         assert [label for batch in loader for label in batch["cls"].tolist()] == list(range(12))
     assert len(threads) == at_once and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize(
+    ("cores", "given", "workers", "threads"),
+    [(1, None, 1, 1), (2, None, 3, 1), (8, None, 8, 4), (8, 0, 0, 8), (8, 1, 1, 8), (8, 2, 2, 4)],
+)
+def test_workers_and_dalis_threads_follow_the_cores(tmp_path, monkeypatch, cores, given, workers, threads):
+    for module in (choice, dali_runtime):
+        monkeypatch.setattr(module, "default_threads", lambda: cores)
+    with dp.DataLoader(TarReader(shard(tmp_path), crop=16), backend="dali", num_workers=given) as loader:
+        assert (loader.num_workers, loader.backend.job._runner.threads) == (workers, threads)

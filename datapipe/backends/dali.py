@@ -36,7 +36,7 @@ class DaliLoader(ThreadLoader):
             `(fields, random)` that returns a dict of nodes, or a dict with a function `(field, random)` for each name.
             `random` gives parameters that are keyed on the sample, and may be left out.
         device: Where DALI runs: "cpu", "gpu", or "auto" for the Dataset's GPU, unless a later step needs the host.
-        num_threads: DALI's own threads for a batch. By default, half the cores, as up to three batches run at once.
+        num_threads: DALI's own threads for a batch. By default half the cores, or all with fewer than two workers.
         native: Let DALI decode the files of a FileReader or TarReader. Otherwise the reader does.
         hints: For that route: `{"keys": {old: new}, "layout": "CHW", "sequence_length": frames}`.
         fallback: Warn and load without DALI where it is missing or can't decode the data, instead of raising.
