@@ -1,5 +1,6 @@
 """NumPy's npy and npz files."""
 
+import contextlib
 import functools
 import io
 import math
@@ -19,6 +20,7 @@ from datapipe.storage.location import Blob, Location
 from datapipe.storage.zipped import ZipMembers
 
 _MAX_HEADER = 1 << 20
+_PARSE_RETRIES = 8
 _CHECKED_UP_TO = 16 << 20
 _PICKLED = "it holds pickled Python objects, which are never loaded; save it as plain numeric arrays"
 
@@ -77,10 +79,18 @@ def read_header(head: Callable[[int], bytes]) -> NpyHeader:
     if major == 3:
         # NumPy's public parser stops at version 2, which differs only in being Latin-1.
         text = text.decode().encode("ascii", "backslashreplace")
-    shape, fortran, dtype = npy.read_array_header_2_0(io.BytesIO(struct.pack("<I", len(text)) + text), 4 * _MAX_HEADER)
+    shape, fortran, dtype = _parsed(struct.pack("<I", len(text)) + text)
     if min(shape, default=0) < 0:
         raise DataError(f"the npy header claims the shape {shape}. The file is damaged.")
     return NpyHeader(shape, fortran, dtype, size)
+
+
+def _parsed(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    for _ in range(_PARSE_RETRIES):
+        # Before Python 3.11.8, `ast` raises this if another thread parses anything during a garbage collection.
+        with contextlib.suppress(SystemError):
+            return npy.read_array_header_2_0(io.BytesIO(header), 4 * _MAX_HEADER)
+    return npy.read_array_header_2_0(io.BytesIO(header), 4 * _MAX_HEADER)
 
 
 def _stored(blob: Blob, offset: int, header: NpyHeader) -> Array:
