@@ -13,12 +13,49 @@ validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - Start here: [index.md, hydra.md, cli.md, from-physicsnemo.md, from-torch.md]
-  - Jobs: [point-clouds.md, time-stepping.md, weather.md]
-  - Reading: [arrays.md, selection.md, formats.md, benchmark-datasets.md, writing-a-reader.md]
-  - Large data: [shards.md, tar.md, files.md, mds.md, remote.md]
-  - Preparing: [splits.md, transforms.md, statistics.md, ragged.md, specs.md]
-  - Loading: [loader.md, reproducibility.md, distributed.md, gpu.md, dali.md]
-  - Other tools: [lightning.md, nodes.md, dlio.md, plugins.md]
-  - Speed and faults: [benchmarks.md, bottlenecks.md, faults.md, troubleshooting.md]
-  - Inside: [api.md, architecture.md, contributing.md]
+  - index.md
+  - Tutorials:
+      - tutorials/point-clouds.md
+      - tutorials/time-stepping.md
+      - tutorials/weather.md
+      - tutorials/from-physicsnemo.md
+      - tutorials/from-torch.md
+  - Formats:
+      - formats/arrays.md
+      - formats/benchmark-datasets.md
+      - formats/shards.md
+      - formats/tar.md
+      - formats/files.md
+      - formats/mds.md
+      - formats/remote.md
+      - formats/netcdf.md
+  - Guides:
+      - guides/selection.md
+      - guides/splits.md
+      - guides/transforms.md
+      - guides/statistics.md
+      - guides/ragged.md
+      - guides/loader.md
+      - guides/distributed.md
+      - guides/gpu.md
+      - guides/dali.md
+      - guides/bottlenecks.md
+      - guides/troubleshooting.md
+  - Integrations:
+      - integrations/hydra.md
+      - integrations/specs.md
+      - integrations/lightning.md
+      - integrations/nodes.md
+      - integrations/dlio.md
+  - Extending:
+      - extending/reader.md
+      - extending/plugins.md
+  - Reference:
+      - reference/api.md
+      - reference/cli.md
+      - reference/guarantees.md
+      - reference/limits.md
+      - reference/benchmarks.md
+  - Internals:
+      - internals/architecture.md
+      - internals/contributing.md

@@ -7,7 +7,7 @@ GPU_PYTHON ?= $(GPU_VENV)/bin/python
 .PHONY: gpu-check
 gpu-check: $(if $(filter $(GPU_VENV)/bin/python,$(GPU_PYTHON)),$(GPU_VENV)/.ready) ## Test and measure the GPU path
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs CUDA.")'
-	$(GPU_PYTHON) -m pytest tests/test_gpu.py; tests=$$?; $(GPU_PYTHON) -m benchmarks.gpu $(GPU_ARGS) && exit $$tests
+	$(GPU_PYTHON) -m pytest tests/unit/pipeline/test_gpu.py; tests=$$?; $(GPU_PYTHON) -m benchmarks.gpu $(GPU_ARGS) && exit $$tests
 
 # The machine's own torch is used where there is one, since it fits the driver. datapipe runs from this folder.
 $(GPU_VENV)/.ready: benchmarks/gpu.mk

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 import datapipe as dp
-from datapipe.order import Extent, Order
-from datapipe.plan import Batching, IndexedPlan
+from datapipe.plan.base import Batching
+from datapipe.plan.indexed import IndexedPlan
+from datapipe.plan.order import Extent, Order
 from datapipe.readers import TensorShardsReader
-from datapipe.shard_format import INDEX_NAME
+from datapipe.shards.format import INDEX_NAME
 
 SHARDS, SAMPLES_PER_SHARD, BATCH_SIZE = 10_000, 500, 32
 WORLD_SIZES = (1, 8, 64, 256, 1024)

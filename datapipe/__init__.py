@@ -5,37 +5,39 @@ from typing import TYPE_CHECKING, Any
 
 from datapipe import transforms
 from datapipe.backends import Backend
+from datapipe.backends.processes import TorchLoader
 from datapipe.backends.shards import TensorShardsLoader
 from datapipe.backends.threads import ThreadLoader
-from datapipe.backends.workers import TorchLoader
-from datapipe.dataset import Dataset
-from datapipe.errors import DataError, SampleError
-from datapipe.images import gpu_normalize
-from datapipe.loader import DataLoader
-from datapipe.multi import MultiDataset
-from datapipe.order import Shuffle, Weighted, WindowShuffle
-from datapipe.ragged import ConcatCollator, PadCollator
-from datapipe.reader import BatchRequest, Reader
-from datapipe.selection import Crop, TimeWindow
-from datapipe.shard_writer import write_shards
-from datapipe.splitting import split
-from datapipe.statistics import compute_stats
+from datapipe.base.errors import DataError, SampleError
+from datapipe.loader.loader import DataLoader
+from datapipe.pipeline.dataset import Dataset
+from datapipe.pipeline.images import gpu_normalize
+from datapipe.pipeline.multi import MultiDataset
+from datapipe.pipeline.ragged import ConcatCollator, PadCollator
+from datapipe.plan.order import Shuffle, Weighted, WindowShuffle
+from datapipe.selection.crops import Crop
+from datapipe.selection.subsampling import Subsampling
+from datapipe.selection.windows import TimeWindow
+from datapipe.shards.writer import write_shards
+from datapipe.sources.indexed import BatchRequest, Reader
+from datapipe.sources.splitting import split
+from datapipe.sources.stream import StreamReader
+from datapipe.stats.compute import compute_stats
 from datapipe.stats_file import Stats
-from datapipe.stream import StreamReader
-from datapipe.subsampling import Subsampling
 from datapipe.transforms import *  # noqa: F403
 
 if TYPE_CHECKING:
-    from datapipe.backends.dali import DaliLoader
-    from datapipe.batch_size import find_batch_size
-    from datapipe.spec import DataSpec, LoaderSpec, TrainingSpec
+    from datapipe.backends.dali.loader import DaliLoader
+    from datapipe.loader.batch_size import find_batch_size
+    from datapipe.spec.data import DataSpec
+    from datapipe.spec.sections import LoaderSpec, TrainingSpec
 
 _ON_FIRST_USE = {
-    "DaliLoader": "backends.dali",
+    "DaliLoader": "backends.dali.loader",
     "DataSpec": "spec",
     "LoaderSpec": "spec",
     "TrainingSpec": "spec",
-    "find_batch_size": "batch_size",
+    "find_batch_size": "loader.batch_size",
 }
 
 __version__ = "0.1.0"

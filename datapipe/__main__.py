@@ -1,4 +1,4 @@
-from datapipe.cli import main
+from datapipe.cli.commands import main
 
 if __name__ == "__main__":
     main()

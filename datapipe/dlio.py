@@ -10,11 +10,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from datapipe.dataset import Dataset
-from datapipe.errors import DataError
-from datapipe.formats import open_reader
-from datapipe.loader import DataLoader
-from datapipe.options import one_of
+from datapipe.base.errors import DataError
+from datapipe.base.options import one_of
+from datapipe.loader.loader import DataLoader
+from datapipe.pipeline.dataset import Dataset
+from datapipe.sources.detection import open_reader
 from datapipe.transforms import Transform
 
 try:

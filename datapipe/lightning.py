@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from datapipe.errors import DataError
-from datapipe.loader import DataLoader
-from datapipe.optional import require
-from datapipe.reader import Reader
-from datapipe.spec import DataSpec, TrainingSpec
-from datapipe.spec_build import Splits
+from datapipe.base.errors import DataError
+from datapipe.base.optional import require
+from datapipe.loader.loader import DataLoader
+from datapipe.sources.indexed import Reader
+from datapipe.spec.build import Splits
+from datapipe.spec.data import DataSpec
+from datapipe.spec.sections import TrainingSpec
 from datapipe.stats_file import Stats
 from datapipe.transforms import Normalize
 

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from datapipe.errors import DataError, describe
-from datapipe.limits import check_header_size
-from datapipe.options import check_names, integer
-from datapipe.storage.atomic import write_atomically
+from datapipe.base.atomic import write_atomically
+from datapipe.base.errors import DataError, describe
+from datapipe.base.limits import check_header_size
+from datapipe.base.options import check_names, integer
 
 _FORMAT, _VERSION = "datapipe-stats", 1
 

@@ -13,15 +13,15 @@ import numpy as np
 import torch
 
 from datapipe.backends import Backend
-from datapipe.backends.workers import TorchLoader
-from datapipe.errors import describe
-from datapipe.keys import flatten
-from datapipe.loader import DataLoader
-from datapipe.memory import Memory, raw_bytes
-from datapipe.reader import Reader
-from datapipe.rng import BatchKeys, SampleKey, globals_restored, seed_globals
-from datapipe.stream import Share, StreamReader
-from datapipe.subsampling import evenly_spaced
+from datapipe.backends.processes import TorchLoader
+from datapipe.base.errors import describe
+from datapipe.base.field_names import flatten
+from datapipe.base.memory import Memory, raw_bytes
+from datapipe.base.rng import BatchKeys, SampleKey, globals_restored, seed_globals
+from datapipe.loader.loader import DataLoader
+from datapipe.selection.subsampling import evenly_spaced
+from datapipe.sources.indexed import Reader
+from datapipe.sources.stream import Share, StreamReader
 
 __all__ = ["check_backend", "check_reader"]
 

@@ -1,4 +1,4 @@
-"""Learn fields on point clouds or meshes of any sizes, with a PointNet. See docs/point-clouds.md.
+"""Learn fields on point clouds or meshes of any sizes, with a PointNet. See docs/tutorials/point-clouds.md.
 
 python examples/point_clouds.py                               # the pressure on ellipsoids in potential flow
 python examples/point_clouds.py reader.path=cases/ 'targets=[point_data/p,point_data/U]'

@@ -1,4 +1,4 @@
-"""Learn to step a PDE forward from its trajectories. See docs/time-stepping.md.
+"""Learn to step a PDE forward from its trajectories. See docs/tutorials/time-stepping.md.
 
 python examples/time_stepping.py                              # solves Burgers' equation, and learns from it
 python examples/time_stepping.py reader.path=1D_Burgers_Sols_Nu0.01.hdf5

@@ -1,4 +1,4 @@
-"""Train a Fourier neural operator to map one field on a grid to another. docs/hydra.md lists the overrides.
+"""Train a Fourier neural operator to map one field on a grid to another. docs/tutorials/training.md explains it.
 
 python examples/train.py                                      # solves Darcy-flow problems, and learns from them
 python examples/train.py reader.path=darcy.npz input=x target=y

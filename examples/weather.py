@@ -1,4 +1,4 @@
-"""Forecast gridded weather, and compare with persistence on a later period. See docs/weather.md.
+"""Forecast gridded weather, and compare with persistence on a later period. See docs/tutorials/weather.md.
 
 python examples/weather.py                                    # makes a toy atmosphere, and learns from it
 python examples/weather.py reader.path=air_temperature.zarr 'reader.fields=[air]'

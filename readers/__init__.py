@@ -3,21 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from datapipe.formats import open_reader
+from datapipe.sources.detection import open_reader
 
 if TYPE_CHECKING:
-    from datapipe.readers.files import FileReader
-    from datapipe.readers.hdf5 import HDF5Reader
-    from datapipe.readers.mat import MatReader
-    from datapipe.readers.mds import MDSReader
-    from datapipe.readers.netcdf import NetCDFReader
+    from datapipe.readers.files.reader import FileReader
+    from datapipe.readers.hdf5.reader import HDF5Reader
+    from datapipe.readers.mat.reader import MatReader
+    from datapipe.readers.mds.reader import MDSReader
+    from datapipe.readers.netcdf.reader import NetCDFReader
     from datapipe.readers.numpy import NumpyReader
     from datapipe.readers.pdebench import PDEBenchReader
-    from datapipe.readers.shards import TensorShardsReader
-    from datapipe.readers.tar import TarReader
-    from datapipe.readers.vtk import VTKReader
-    from datapipe.readers.well import WellReader
-    from datapipe.readers.zarr import ZarrReader
+    from datapipe.readers.shards.reader import TensorShardsReader
+    from datapipe.readers.tar.reader import TarReader
+    from datapipe.readers.vtk.reader import VTKReader
+    from datapipe.readers.well.reader import WellReader
+    from datapipe.readers.zarr.reader import ZarrReader
 
 _MODULES = {
     "FileReader": "files",

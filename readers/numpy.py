@@ -12,10 +12,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from datapipe.arrays import Array, ArrayReader, Source
-from datapipe.arrays.contiguous import ContiguousArray
 from datapipe.arrays.source import Read, WholeArray
-from datapipe.arrays.views import ArrayView, ReversedArray
-from datapipe.errors import DataError
+from datapipe.arrays.stored.contiguous import ContiguousArray
+from datapipe.arrays.stored.views import ArrayView, ReversedArray
+from datapipe.base.errors import DataError
 from datapipe.storage.location import Blob, Location
 from datapipe.storage.zipped import ZipMembers
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from datapipe.arrays import Array, Source
 from datapipe.arrays.source import Read, WholeArray
-from datapipe.arrays.views import ArrayView, BroadcastArray, SlicedArray
-from datapipe.errors import DataError, listing
-from datapipe.options import one_of
-from datapipe.readers.hdf5 import open_hdf5
-from datapipe.readers.hdf5_arrays import HDF5File, as_array
-from datapipe.readers.trajectories import TrajectoryReader, labelled
+from datapipe.arrays.stored.views import ArrayView, BroadcastArray, SlicedArray
+from datapipe.base.errors import DataError, listing
+from datapipe.base.options import one_of
+from datapipe.readers.hdf5.arrays import HDF5File, as_array
+from datapipe.readers.hdf5.reader import open_hdf5
+from datapipe.readers.hdf5.trajectories import TrajectoryReader, labelled
 from datapipe.storage.location import Location
 
 _TEST_SHARE = 0.1

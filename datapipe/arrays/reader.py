@@ -9,24 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from datapipe.arrays.catalog import Catalog, GroupCatalog, blaming
-from datapipe.arrays.fields import locate_axis, sort_out
-from datapipe.arrays.groups import refuse_numbered_groups
-from datapipe.arrays.index import SampleIndex, WindowIndex
-from datapipe.arrays.joining import check_order_in_time, check_pairs
-from datapipe.arrays.layout import Layout, Reading
-from datapipe.arrays.reading import read_samples
+from datapipe.arrays.filling import read_samples
+from datapipe.arrays.layout.catalog import Catalog, GroupCatalog, errors_naming
+from datapipe.arrays.layout.fields import choose_fields, locate_axis
+from datapipe.arrays.layout.groups import refuse_numbered_groups
+from datapipe.arrays.layout.index import SampleIndex, WindowIndex
+from datapipe.arrays.layout.joining import check_order_in_time, check_pairs
+from datapipe.arrays.layout.sample import Layout, ReadOptions
+from datapipe.arrays.layout.timeline import times_of
 from datapipe.arrays.source import Source
-from datapipe.arrays.timeline import times_of
-from datapipe.errors import DataError, listing
-from datapipe.formats import reader_class
-from datapipe.keys import Key, flatten, name_of, names_of
-from datapipe.memory import as_tensor
-from datapipe.options import axis_or_name, check_names, flag, plain, settings
-from datapipe.reader import BatchRequest, Reader
-from datapipe.rng import BatchKeys
-from datapipe.samples import BaseReader, Metadata
-from datapipe.selection import Crop, TimeWindow
+from datapipe.base.errors import DataError, listing
+from datapipe.base.field_names import Key, flatten, name_of, names_of
+from datapipe.base.memory import as_tensor
+from datapipe.base.options import axis_or_name, check_names, flag, plain, settings
+from datapipe.base.rng import BatchKeys
+from datapipe.selection.crops import Crop
+from datapipe.selection.windows import TimeWindow
+from datapipe.sources.base import BaseReader, Metadata
+from datapipe.sources.detection import reader_class
+from datapipe.sources.indexed import BatchRequest, Reader
 from datapipe.storage.discovery import find_files
 from datapipe.storage.location import Location
 
@@ -77,7 +78,7 @@ class ArrayReader(Reader):
         if not isinstance(default_values, Mapping | None):
             raise DataError(f"default_values must be a dict from field names to values, not {default_values!r}.")
         defaults = flatten({} if default_values is None else plain(default_values))
-        reading = Reading(
+        reading = ReadOptions(
             fields=None if fields is None else names_of(fields, "fields"),
             sample_axis=None if sample_axis in (None, "None") else axis_or_name("sample_axis", sample_axis),
             static_fields=names_of(static_fields or (), "static_fields"),
@@ -138,12 +139,12 @@ class ArrayReader(Reader):
     def _automatic_axis(self) -> int | None:
         """For one file: 0, unless time runs along that axis."""
         reading, source = self._catalog.reading, self._catalog.source(0)
-        with blaming(self._catalog.place(0)), closing(source):
+        with errors_naming(self._catalog.place(0)), closing(source):
             if reading.fields is None:
                 refuse_numbered_groups(source)
             if reading.window is None or reading.window.axis is None:
                 return 0
-            arrays = sort_out(source, reading.fields, reading.defaults, False).numbers
+            arrays = choose_fields(source, reading.fields, reading.defaults, False).numbers
             places = locate_axis(arrays, reading.window.axis, "time_window's axis")
         return None if places and places[max(places, key=lambda name: arrays[name].ndim)] == 0 else 0
 
@@ -155,7 +156,7 @@ class ArrayReader(Reader):
         for file in range(len(catalog)):
             entry = catalog.entry(file)
             extents.append((entry.layout.rows, entry.layout.frames))
-            with blaming(entry):
+            with errors_naming(entry):
                 times.append(times_of(entry.layout, window, entry.place) if window else None)
         catalog.extents = extents
         rows, frames = np.array(extents, np.int64).T
@@ -192,7 +193,7 @@ class ArrayReader(Reader):
     def _get_sample_metadata(self, index: int) -> Metadata:
         files, rows, times = self._index.locate(np.array([index]))
         entry = self._catalog.entry(int(files[0]))
-        with blaming(entry):
+        with errors_naming(entry):
             metadata = entry.layout.metadata(int(rows[0]))
         metadata.update(self._catalog.metadata(int(files[0])))
         if self._catalog.reading.sample_axis is not None:
@@ -234,7 +235,7 @@ class ArrayReader(Reader):
         self._catalog.close()
 
 
-def _check(reading: Reading) -> None:
+def _check(reading: ReadOptions) -> None:
     if reading.fields is not None and not reading.fields:
         raise DataError("fields is empty. List at least one, or pass None for every array.")
     if reading.window and reading.window.axis is None:
@@ -244,7 +245,7 @@ def _check(reading: Reading) -> None:
             raise DataError(f"default_values has {name!r}, which is not in fields ({listing(reading.fields)}).")
 
 
-def _adopt_dtypes(reading: Reading, given: Mapping[str, Any], first: Layout) -> None:
+def _adopt_dtypes(reading: ReadOptions, given: Mapping[str, Any], first: Layout) -> None:
     """A Python number has no dtype of its own, so as a default it takes that of the stored field."""
     for name, value in given.items():
         stored = first.fields[name].array.dtype
@@ -252,7 +253,7 @@ def _adopt_dtypes(reading: Reading, given: Mapping[str, Any], first: Layout) -> 
             reading.defaults[name] = np.asarray(value, stored)
 
 
-def _field_names(layout: Layout, reading: Reading) -> list[str]:
+def _field_names(layout: Layout, reading: ReadOptions) -> list[str]:
     names: list[str] = []
     for name, field in layout.fields.items():
         timed = reading.window is not None and field.time_axis is not None
@@ -260,7 +261,7 @@ def _field_names(layout: Layout, reading: Reading) -> list[str]:
     return names + [cut.mask for cut in layout.cuts if cut.mask]
 
 
-def _warn_of_waste(layout: Layout, reading: Reading, place: str) -> None:
+def _warn_of_waste(layout: Layout, reading: ReadOptions, place: str) -> None:
     for group in reading.subsampling:
         for name in group.target_keys if group.method == "uniform" else ():
             array, axis = layout.fields[name].array, layout.fields[name].frame_axis(group.axis)

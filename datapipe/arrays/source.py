@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from datapipe.limits import check_decoded_size
-from datapipe.locks import ProcessLock
+from datapipe.base.limits import check_decoded_size
+from datapipe.base.locks import ForkSafeLock
 from datapipe.storage.handles import DECODED, Handle
 from datapipe.storage.location import Location
 
@@ -156,7 +156,7 @@ class WholeArray(Array):
         super().__init__(shape, dtype, **description)
         self._decode = decode
         self._kept = Handle(decode, DECODED, self.nbytes, family)
-        self._lock = ProcessLock()
+        self._lock = ForkSafeLock()
 
     def _values(self, keep: bool) -> np.ndarray:
         if (values := self._kept.value) is not None:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from datapipe.job import Job, Loaded
-from datapipe.order import Order
-from datapipe.plan import Plan
+from datapipe.pipeline.job import Job, Loaded
+from datapipe.plan.base import Plan
+from datapipe.plan.order import Order
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from datapipe.backends.base import Backend, Workers
-from datapipe.errors import DataError
-from datapipe.options import integer, plain, settings
-from datapipe.reader import Reader
-from datapipe.registry import resolve
-from datapipe.stream import StreamReader
-from datapipe.topology import default_threads
+from datapipe.base.errors import DataError
+from datapipe.base.options import integer, plain, settings
+from datapipe.base.ranks import default_threads
+from datapipe.base.registry import resolve
+from datapipe.sources.indexed import Reader
+from datapipe.sources.stream import StreamReader
 
 
 def choose_workers(

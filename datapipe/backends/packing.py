@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from datapipe.errors import DataError, describe, listing
-from datapipe.job import Loaded
+from datapipe.base.errors import DataError, describe, listing
+from datapipe.pipeline.job import Loaded
 
 
 class _Packer(pickle.Pickler):

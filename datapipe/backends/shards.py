@@ -14,12 +14,13 @@ from typing import Any
 
 from datapipe.backends.base import Workers
 from datapipe.backends.threads import ThreadLoader, stop_threads
-from datapipe.errors import DataError
-from datapipe.job import Job, Loaded
-from datapipe.options import integer
-from datapipe.order import Order, Sequential, WindowShuffle
-from datapipe.plan import IndexedPlan, Plan, Task
-from datapipe.reader import Reader
+from datapipe.base.errors import DataError
+from datapipe.base.options import integer
+from datapipe.pipeline.job import Job, Loaded
+from datapipe.plan.base import Plan, Task
+from datapipe.plan.indexed import IndexedPlan
+from datapipe.plan.order import Order, Sequential, WindowShuffle
+from datapipe.sources.indexed import Reader
 
 _LOOK_AHEAD_RATE = 8
 

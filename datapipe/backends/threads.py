@@ -14,9 +14,9 @@ import torch
 
 from datapipe.backends.base import Backend, Workers
 from datapipe.backends.pacing import Pacer
-from datapipe.job import Job, Loaded
-from datapipe.plan import Plan
-from datapipe.stream import StreamReader
+from datapipe.pipeline.job import Job, Loaded
+from datapipe.plan.base import Plan
+from datapipe.sources.stream import StreamReader
 
 _GRACE_SECONDS = 2.0
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from braceexpand import UnbalancedBracesError, braceexpand  # type: ignore[attr-defined]
 
-from datapipe.errors import DataError, listing
-from datapipe.options import plain
+from datapipe.base.errors import DataError, listing
+from datapipe.base.options import plain
 from datapipe.storage.local import LocalLocation
 from datapipe.storage.location import Location
 from datapipe.storage.urls import Url, without_credentials
@@ -32,7 +32,7 @@ def locate(path: Any, storage_options: Mapping[str, Any] | None = None, markers:
         given = without_credentials(repr(path))
         raise DataError(f"path must be a file, a folder, a pattern, a URL or a list of them, not {given}.")
     if _URL.match(text) and not text.startswith("file://"):
-        from datapipe.storage.remote import RemoteLocation
+        from datapipe.storage.remote.location import RemoteLocation
 
         return RemoteLocation(text, plain(storage_options) or {}, markers)
     if storage_options:

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from datapipe.locks import ProcessLock
+from datapipe.base.locks import ForkSafeLock
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ class Pool:
 
     def __init__(self, budget: Callable[[], int]) -> None:
         self._budget = budget
-        self._lock = ProcessLock()
+        self._lock = ForkSafeLock()
         # A plain dict is slow to empty from its front.
         self._open: OrderedDict[weakref.ref[Handle[Any]], int] = OrderedDict()
         self._weight = 0

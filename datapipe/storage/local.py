@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from datapipe.errors import DataError
+from datapipe.base.errors import DataError
 from datapipe.storage.handles import Handle
 from datapipe.storage.location import Blob, Location, Piece
 

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from datapipe.errors import DataError
+from datapipe.base.errors import DataError
 
 Piece = tuple[str, int | None, int | None]
 """A relative path and a byte range, with the meaning of a slice: `(name, -16, None)` is the last 16 bytes."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from datapipe.errors import DataError
+from datapipe.base.errors import DataError
 
 # The second form is a password with a slash in it, which a port and a path must not be mistaken for.
 _USER = re.compile(r"[^/?#]*@|[^/:?#@\[]+:(?![0-9]*(?:[/?#]|$)|:)[^@]*@")

@@ -8,8 +8,8 @@ from typing import Any
 
 import deflate
 
-from datapipe.errors import DataError
-from datapipe.limits import check_decoded_size
+from datapipe.base.errors import DataError
+from datapipe.base.limits import check_decoded_size
 from datapipe.storage.location import Blob
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

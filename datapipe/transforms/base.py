@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from datapipe.errors import DataError
-from datapipe.keys import flatten, nest
-from datapipe.options import overrides, plain
-from datapipe.rng import BatchKeys, Draws, SampleKey, Scope, current_scope, is_user_code, seed_globals
+from datapipe.base.errors import DataError
+from datapipe.base.field_names import flatten, nest
+from datapipe.base.options import overrides, plain
+from datapipe.base.rng import BatchKeys, KeyedRandom, SampleKey, Scope, current_scope, is_user_code, seed_globals
 
 
-class Transform(Draws, ABC):
+class Transform(KeyedRandom, ABC):
     """A callable from TensorDict to TensorDict that has reproducible randomness.
 
     It gets one sample (`data.batch_dims == 0`) in a Dataset's `transforms`, and a batch in its `batch_transforms`.

@@ -7,13 +7,10 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from datapipe.errors import DataError, listing
-from datapipe.keys import expanded, flatten, get_field, path_of
-from datapipe.options import plain
+from datapipe.base.errors import DataError, listing
+from datapipe.base.field_names import BATCH_INDEX, OFFSETS, POINT_MASK, expanded, flatten, get_field, path_of
+from datapipe.base.options import plain
 from datapipe.transforms.base import Transform
-
-POINT_MASK, BATCH_INDEX, OFFSETS = "point_mask", "batch_index", "offsets"
-"""The groups in which the collators describe a ragged batch."""
 
 
 def numbers(option: str, value: Any) -> torch.Tensor:

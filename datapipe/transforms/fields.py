@@ -6,18 +6,21 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from datapipe.errors import listing
-from datapipe.keys import Key, expanded, matching, name_of, names_of, nest, required
-from datapipe.options import check_names, flag, integer, plain, signed_integer
-from datapipe.transforms.common import (
+from datapipe.base.errors import listing
+from datapipe.base.field_names import (
     BATCH_INDEX,
     OFFSETS,
     POINT_MASK,
-    FieldTransform,
-    is_concatenated,
-    is_padded,
-    updated,
+    Key,
+    expanded,
+    matching,
+    name_of,
+    names_of,
+    nest,
+    required,
 )
+from datapipe.base.options import check_names, flag, integer, plain, signed_integer
+from datapipe.transforms.common import FieldTransform, is_concatenated, is_padded, updated
 
 
 class ConcatFields(FieldTransform):

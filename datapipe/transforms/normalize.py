@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDict
 
-from datapipe.errors import choices
-from datapipe.keys import Key, by_name, matching, name_of, required, stored_name
-from datapipe.options import one_of, plain, signed_integer
+from datapipe.base.errors import choices
+from datapipe.base.field_names import Key, by_name, matching, name_of, required, stored_name
+from datapipe.base.options import one_of, plain, signed_integer
 from datapipe.stats_file import Stats
 from datapipe.transforms.common import FieldTransform, numbers, updated, widened
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from datapipe.errors import DataError, listing
-from datapipe.keys import Key, name_of, names_of, optional_name, required, stored_name
-from datapipe.limits import check_decoded_size
-from datapipe.options import flag, integer, one_of, plain
-from datapipe.subsampling import uniform_rows
+from datapipe.base.errors import DataError, listing
+from datapipe.base.field_names import Key, name_of, names_of, optional_name, required, stored_name
+from datapipe.base.limits import check_decoded_size
+from datapipe.base.options import flag, integer, one_of, plain
+from datapipe.selection.subsampling import uniform_rows
 from datapipe.transforms.common import FieldTransform, numbers, updated, widened
 
 Fields = dict[str, torch.Tensor]

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from datapipe.errors import listing
-from datapipe.keys import Key, by_name, expanded, flatten, name_of, names_of, optional_name
-from datapipe.options import integer, plain, signed_integer
+from datapipe.base.errors import listing
+from datapipe.base.field_names import Key, by_name, expanded, flatten, name_of, names_of, optional_name
+from datapipe.base.options import integer, plain, signed_integer
 from datapipe.transforms.common import FieldTransform, numbers, updated, widened
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from datapipe.errors import choices
-from datapipe.keys import by_name, name_of, required
-from datapipe.memory import dtype_name
-from datapipe.options import flag, plain, signed_integer
+from datapipe.base.errors import choices
+from datapipe.base.field_names import by_name, name_of, required
+from datapipe.base.memory import dtype_name
+from datapipe.base.options import flag, plain, signed_integer
 from datapipe.transforms.common import FieldTransform, numbers, updated, widened
 
 

@@ -1,0 +1,1 @@
+"""What a sample of a file is, and how samples are numbered."""

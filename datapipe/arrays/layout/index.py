@@ -1,0 +1,110 @@
+"""The numbering of samples over all files."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from datapipe.arrays.layout.timeline import Times, gaps
+from datapipe.base.errors import DataError
+from datapipe.selection.windows import TimeWindow
+
+
+class StoredAt(NamedTuple):
+    """Where samples, or frames of samples, are stored. Each array has one entry for each."""
+
+    files: np.ndarray
+    rows: np.ndarray
+    times: np.ndarray | None = None
+
+
+def _offsets(counts: Sequence[int] | np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
+
+
+def _runs_holding(offsets: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs that start at `offsets`: the one that each number lies in, and how far into it."""
+    if len(offsets) == 2:
+        return np.zeros(len(numbers), np.int64), numbers
+    runs = offsets[1:].searchsorted(numbers, side="right")
+    return runs, numbers - offsets[runs]
+
+
+class SampleIndex:
+    """Samples lie in files, `rows` in each."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self.rows = self.blocks = rows
+        self._offsets = _offsets(rows)
+        self.size = int(self._offsets[-1])
+        self._one_each = bool((rows == 1).all())
+
+    @property
+    def trajectories(self) -> np.ndarray | None:
+        return None
+
+    def time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        return None
+
+    def locate(self, indices: np.ndarray) -> StoredAt:
+        """The spot of each sample or, for a window, of its first frame."""
+        if self._one_each:
+            return StoredAt(indices, np.zeros(len(indices), np.int64))
+        return StoredAt(*_runs_holding(self._offsets, indices))
+
+
+class WindowIndex(SampleIndex):
+    """Samples are windows. A series is a file, or all files joined in time, and has `rows` trajectories."""
+
+    def __init__(self, rows: np.ndarray, frames: np.ndarray, times: list[Times | None], window: TimeWindow) -> None:
+        joined = window.across_files
+        lengths = [int(frames.sum())] if joined else frames.tolist()
+        breaks = gaps([times] if joined else [[each] for each in times], window)
+        self.window = window
+        self.offsets = [tuple(frames.tolist()) for frames in window.offsets().values()]
+        by_series = [_window_starts(length, gap, window) for length, gap in zip(lengths, breaks, strict=True)]
+        self._counts = np.array([len(starts) for starts in by_series])
+        super().__init__(rows[: len(lengths)] * self._counts)
+        self.rows = rows
+        if not self.size:
+            raise DataError(
+                f"a window spans {window.span} time steps, but no trajectory has that many without a gap (the longest "
+                f"has {max(lengths)} in all). Shorten the window, check its axis, or pass across_files=True."
+            )
+        # Frames are numbered through all files, so that a window within a file and one across files look alike.
+        self._frame_offsets = _offsets(frames)
+        self._all_starts = np.concatenate([starts + self._frame_offsets[s] for s, starts in enumerate(by_series)])
+        self._start_offsets = _offsets(self._counts)
+
+    @property
+    def trajectories(self) -> np.ndarray:
+        return np.repeat(self._counts, self.rows[: len(self._counts)])
+
+    def time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        first = self._first_frames(indices)[1] - self._frame_offsets[super().locate(indices).files]
+        return first, first + self.window.span
+
+    def _first_frames(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        series, within, _ = super().locate(indices)
+        rows, windows = np.divmod(within, self._counts[series])
+        return rows, self._all_starts[self._start_offsets[series] + windows]
+
+    def _spots(self, rows: np.ndarray, frames: np.ndarray) -> StoredAt:
+        files, times = _runs_holding(self._frame_offsets, frames)
+        return StoredAt(files, rows, times)
+
+    def locate(self, indices: np.ndarray) -> StoredAt:
+        return self._spots(*self._first_frames(indices))
+
+    def locate_frames(self, indices: np.ndarray, samples: np.ndarray, steps: np.ndarray) -> tuple[StoredAt, StoredAt]:
+        """The spots of these windows, and of the frames that lie `steps` after the start of `indices[samples]`."""
+        rows, first = self._first_frames(indices)
+        return self._spots(rows, first), self._spots(rows[samples], first[samples] + steps)
+
+
+def _window_starts(length: int, gap_after: np.ndarray | None, window: TimeWindow) -> np.ndarray:
+    starts = np.arange(0, length - window.span + 1, window.stride)
+    if gap_after is None:
+        return starts
+    gaps_before = _offsets(gap_after)
+    return starts[gaps_before[starts + window.span - 1] == gaps_before[starts]]

@@ -1,0 +1,270 @@
+"""What a sample of one file is: each field's sample axis, its time axis, and the cuts along its other axes."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from datapipe.arrays.layout.fields import as_text, choose_fields, locate_axis
+from datapipe.arrays.source import Array, Selection, Source
+from datapipe.base.errors import DataError, choices, listing
+from datapipe.base.field_names import check_field
+from datapipe.base.limits import check_decoded_size
+from datapipe.base.rng import SampleKey
+from datapipe.selection.crops import Crop
+from datapipe.selection.subsampling import Rows, Subsampling, check_mask_name
+from datapipe.selection.windows import TimeWindow
+
+_MAX_STATIC_STRINGS = 4096
+
+
+@dataclass
+class ReadOptions:
+    """The options that decide what a sample is."""
+
+    fields: Sequence[str] | None
+    sample_axis: int | str | None
+    static_fields: Sequence[str]
+    defaults: dict[str, np.ndarray]
+    window: TimeWindow | None
+    crop: Crop | None
+    subsampling: Sequence[Subsampling]
+    decode_cf: bool | None
+
+    def __str__(self) -> str:
+        unit = "trajectory" if self.window else "sample"
+        if self.sample_axis is None:
+            return f"each file is one {unit}; pass sample_axis=0 if a file holds many"
+        units = "trajectories" if self.window else "samples"
+        return f"{units} lie along axis {self.sample_axis!r}; pass sample_axis=None if a file is one {unit}"
+
+
+@dataclass
+class Cut:
+    """A crop along one axis, or a subsampling group: the same rows from several fields."""
+
+    size: int
+    draw: Callable[[SampleKey], Rows]
+    mask: str | None = None
+
+
+@dataclass
+class Field:
+    array: Array
+    sample_axis: int | None
+    time_axis: int | None
+    cuts: dict[int, int] = field(default_factory=dict)
+    """For each stored axis that is cut, the number of its cut in the layout."""
+    shape: tuple[int, ...] = ()
+    """The shape of one frame of one sample."""
+    padded: bool = False
+
+    def __post_init__(self) -> None:
+        self.outer_axes = tuple(axis for axis in (self.sample_axis, self.time_axis) if axis is not None)
+        self.frame_axes = tuple(axis for axis in range(self.array.ndim) if axis not in self.outer_axes)
+
+    @functools.cached_property
+    def everything(self) -> Selection:
+        return self.array.everything()
+
+    @functools.cached_property
+    def as_stored(self) -> tuple[slice | None, ...]:
+        """The index that gives a frame the stored array's axes."""
+        return tuple(None if axis in self.outer_axes else slice(None) for axis in range(self.array.ndim))
+
+    @functools.cached_property
+    def leading_cut(self) -> int | None:
+        """The number of the field's only cut, if that picks rows of `array`, or of `array[sample]`."""
+        plain = self.time_axis is None and self.sample_axis in (None, 0) and len(self.cuts) == 1
+        return self.cuts.get(len(self.outer_axes)) if plain else None
+
+    def frame_axis(self, axis: int | str) -> int | None:
+        """The stored axis that an axis number of a frame, or a dimension name, stands for."""
+        if isinstance(axis, str):
+            return next((place for place in self.frame_axes if self.array.dims[place] == axis), None)
+        return self.frame_axes[axis] if -len(self.frame_axes) <= axis < len(self.frame_axes) else None
+
+
+class Layout:
+    """One file under a `ReadOptions`: `rows` samples or trajectories, of `frames` time steps each."""
+
+    def __init__(self, source: Source, reading: ReadOptions, *, strict: bool = False) -> None:
+        self.source, self._reading = source, reading
+        self.contents = choose_fields(source, reading.fields, reading.defaults, reading.decode_cf)
+        arrays = self.contents.numbers
+        static = self._named(reading.static_fields, "static field", strict) | self.contents.constants
+        varying = {name: array for name, array in arrays.items() if name not in static}
+        sample_axes, self.rows = self._axes(varying, reading.sample_axis, "sample_axis", "samples")
+        time_axes, self.frames = dict[str, int](), 0
+        if window := reading.window:
+            constant = self._named(window.constant_fields, "constant field", strict)
+            timed = {name: array for name, array in varying.items() if name not in constant}
+            time_axes, self.frames = self._axes(timed, window.axis, "time_window's axis", "time steps")
+            if both := [name for name, axis in time_axes.items() if sample_axes.get(name) == axis]:
+                raise DataError(f"time and samples can't share an axis, as in {listing(both)}. As read, {reading}.")
+        self.fields = {name: Field(array, sample_axes.get(name), time_axes.get(name)) for name, array in arrays.items()}
+        self.cuts: list[Cut] = []
+        self._add_crop()
+        self._add_subsampling()
+        self._set_shapes()
+        self._text_axes = self._place_texts()
+
+    def _named(self, names: Sequence[str], role: str, strict: bool) -> set[str]:
+        """The fields that have, or lie in a group that has, one of these names."""
+        found = set()
+        for name in names:
+            matches = {path for path in self.contents.stored if path == name or path.startswith(f"{name}/")}
+            if strict and not matches and name not in self.contents.texts and name not in self._reading.defaults:
+                check_field(name, self.contents.numbers, role)
+            found |= matches
+        return found
+
+    def _axes(
+        self, arrays: Mapping[str, Array], axis: int | str | None, option: str, unit: str
+    ) -> tuple[dict[str, int], int]:
+        if axis is None:
+            return {}, 1
+        places = locate_axis(arrays, axis, option)
+        lengths = {name: arrays[name].shape[place] for name, place in places.items()}
+        if not places:
+            dims = {dim for array in arrays.values() for dim in array.dims if dim}
+            shapes = listing(f"{name}: {array.shape}" for name, array in arrays.items())
+            found = choices(axis, dims, "Dimensions") if isinstance(axis, str) else f"Shapes: {shapes}."
+            raise DataError(f"{option} is {axis!r}, but no field has that axis. {found} As read, {self._reading}.")
+        if len(set(lengths.values())) > 1:
+            also = ", and those with samples but no time in time_window's constant_fields" if unit != "samples" else ""
+            raise DataError(
+                f"fields disagree on the number of {unit} along axis {axis!r} "
+                f"({listing(f'{name}: {length}' for name, length in lengths.items())}). "
+                f"List fields that have no such axis in static_fields{also}. As read, {self._reading}."
+            )
+        length = next(iter(lengths.values()))
+        for name in arrays.keys() - places.keys() if unit == "samples" and isinstance(axis, int) else ():
+            if length > 1 and length in arrays[name].shape and not any(arrays[name].dims):
+                raise DataError(
+                    f"{name!r} has shape {arrays[name].shape}, with no axis {axis} but one as long as the number of "
+                    "samples. If it varies by sample, count sample_axis from the end; if not, list it in static_fields."
+                )
+        return places, length
+
+    def _add_cut(self, cut: Cut, axes: Mapping[str, int]) -> None:
+        for name, axis in axes.items():
+            if axis in self.fields[name].cuts:
+                raise DataError(f"one axis of {name!r} is cropped or subsampled twice. Choose other axes or keys.")
+            self.fields[name].cuts[axis] = len(self.cuts)
+            self.fields[name].padded |= cut.mask is not None
+        self.cuts.append(cut)
+
+    def _lengths(self, axes: Mapping[str, int]) -> dict[str, int]:
+        return {name: self.fields[name].array.shape[axis] for name, axis in axes.items()}
+
+    def _frames_of(self, names: Sequence[str]) -> str:
+        fields = {name: self.fields[name] for name in names}
+        shapes = listing(f"{name}: {tuple(f.array.shape[a] for a in f.frame_axes)}" for name, f in fields.items())
+        return f"A sample has the shapes {shapes}. As read, {self._reading}."
+
+    def _add_subsampling(self) -> None:
+        for number, group in enumerate(self._reading.subsampling):
+            check_mask_name(group, self.fields)
+            axes = {}
+            for name in group.target_keys:
+                check_field(name, self.fields, "target key")
+                if (axis := self.fields[name].frame_axis(group.axis)) is None:
+                    raise DataError(f"target key {name!r} has no axis {group.axis!r}. {self._frames_of([name])}")
+                axes[name] = axis
+            total = group.total(self._lengths(axes))
+            size = min(total, group.n_points) if group.if_short == "keep" else group.n_points
+            draw = functools.partial(group.rows, total, group=number)
+            self._add_cut(Cut(size, draw, group.mask_name if group.if_short == "pad" else None), axes)
+
+    def _add_crop(self) -> None:
+        if (crop := self._reading.crop) is None:
+            return
+        names = crop.keys or [name for name in self.fields if name not in self.contents.constants]
+        for name in names:
+            check_field(name, self.fields, "crop key")
+        cropped: set[str] = set()
+        for number, (size, axis) in enumerate(zip(crop.size, crop.axes or (), strict=True)):
+            axes = self._crop_axes(names, axis, crop)
+            lengths = set(self._lengths(axes).values())
+            if len(lengths) != 1 or size > min(lengths):
+                raise DataError(
+                    f"a crop of {size} along axis {axis!r} needs fields that share that axis and are at least as long. "
+                    f"Set the crop's keys, axes or size. {self._frames_of(names)}"
+                )
+            total = lengths.pop()
+            if crop.keys is None and (unclear := self._unclear(names, axes, total)):
+                raise DataError(
+                    f"it is unclear whether the crop along axis {axis!r} applies to {listing(unclear)}, which has "
+                    f"fewer axes and no dimension names. Set the crop's keys. {self._frames_of(names)}"
+                )
+            self._add_cut(Cut(size, functools.partial(crop.rows, number, total)), axes)
+            cropped |= axes.keys()
+        if missed := sorted(set(crop.keys or ()) - cropped):
+            raise DataError(f"crop key {missed[0]!r} has none of the axes {crop.axes}. {self._frames_of(missed)}")
+
+    def _unclear(self, names: Sequence[str], axes: Mapping[str, int], total: int) -> list[str]:
+        """Fields with an axis as long as a cropped one, whose place does not show whether it is the same axis."""
+        most = max(len(self.fields[name].frame_axes) for name in axes)
+        return [
+            name
+            for name, field in self.fields.items()
+            if name in names and not any(field.array.dims) and len(field.frame_axes) < most
+            if total in (field.array.shape[axis] for axis in field.frame_axes)
+            if name not in axes or len(field.frame_axes) == 1
+        ]
+
+    def _crop_axes(self, names: Sequence[str], axis: int | str, crop: Crop) -> dict[str, int]:
+        leader = max((self.fields[name] for name in names), key=lambda field: len(field.frame_axes))
+        place = leader.frame_axis(axis)
+        dim = None if place is None else leader.array.dims[place]
+        axes = {}
+        for name in names:
+            field = self.fields[name]
+            if dim is not None and any(field.array.dims):
+                found = field.frame_axis(dim)  # So that coordinates are cropped along with the data.
+            else:
+                whole = all(field.frame_axis(other) is not None for other in crop.axes or ())
+                found = field.frame_axis(axis) if whole or isinstance(axis, str) else None
+            if found is not None:
+                axes[name] = found
+        return axes
+
+    def _set_shapes(self) -> None:
+        window, size = self._reading.window, 0
+        for item in self.fields.values():
+            cut = {axis: self.cuts[number].size for axis, number in item.cuts.items()}
+            item.shape = tuple(cut.get(axis, item.array.shape[axis]) for axis in item.frame_axes)
+            frames = window.inputs + window.targets if window and item.time_axis is not None else 1
+            size += frames * math.prod(item.shape) * item.array.dtype.itemsize
+        check_decoded_size(size, f"one sample (as read, {self._reading})")
+        self.signature = {name: (f.shape, f.array.dtype, f.time_axis is None) for name, f in self.fields.items()}
+        self.watched = {str(f.array.watch): f.array.watch for f in self.fields.values() if f.array.watch}
+
+    def _place_texts(self) -> dict[str, int | None]:
+        """For each text array, its sample axis. One that has none comes whole, if it is small."""
+        texts, axis = self.contents.texts, self._reading.sample_axis
+        places = {} if axis is None or not texts else locate_axis(self.contents.numbers | texts, axis, "sample_axis")
+        axes: dict[str, int | None] = {}
+        for name, array in texts.items():
+            if name in places and array.shape[places[name]] == self.rows and name not in self._reading.static_fields:
+                axes[name] = places[name]
+            elif math.prod(array.shape) <= _MAX_STATIC_STRINGS or self._reading.fields is not None:
+                axes[name] = None
+            else:
+                self.contents.left_out[name] = f"over {_MAX_STATIC_STRINGS} strings, which load if listed in fields"
+        return axes
+
+    @functools.cached_property
+    def _texts(self) -> dict[str, np.ndarray]:
+        return {name: self.contents.texts[name].load() for name in self._text_axes}
+
+    def metadata(self, row: int) -> dict[str, Any]:
+        metadata = {name: list(text) if isinstance(text, list) else text for name, text in self.contents.notes.items()}
+        for name, axis in self._text_axes.items():
+            values = self._texts[name]
+            metadata[name] = as_text(values if axis is None else values[(slice(None),) * axis + (row, ...)])
+        return metadata

@@ -1,0 +1,1 @@
+"""How an array's stored bytes become values."""

@@ -1,0 +1,130 @@
+"""Arrays stored as a grid of chunks. A batch fetches and decodes each chunk that it touches once."""
+
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from datapipe.arrays.source import Array, Read, Selection, copy_selection
+from datapipe.arrays.stored.codecs import Codec
+from datapipe.base.errors import DataError, describe
+from datapipe.base.limits import check_decoded_size
+
+Cell = tuple[int, ...]
+_FETCHED_BYTES = 64 << 20
+_FETCHED_CHUNKS = 256
+
+
+class ChunkedArray(Array):
+    """A subclass says where the chunks are, through `_fetch`.
+
+    Args:
+        stored: The dtype in the file's byte order.
+        fill: The value of chunks that were never written. With None, such a chunk is an error.
+        axis_order: The axes in the order in which a chunk stores them, if that is not row-major.
+    """
+
+    chunks: tuple[int, ...]
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        stored: np.dtype,
+        chunks: Sequence[int],
+        codec: Codec,
+        fill: Any,
+        axis_order: Sequence[int] | None = None,
+        **description: Any,
+    ) -> None:
+        super().__init__(shape, stored, chunks=chunks, **description)
+        self._stored, self._codec, self._fill = stored, codec, fill
+        self._axis_order = tuple(range(self.ndim) if axis_order is None else axis_order)
+        self._plain = stored.isnative and self._axis_order == tuple(range(self.ndim))
+        self._chunk_bytes = math.prod(self.chunks) * stored.itemsize
+        self._at_once = min(_FETCHED_CHUNKS, max(1, _FETCHED_BYTES // max(1, self._chunk_bytes)))
+        self.grid = tuple(-(-length // chunk) for length, chunk in zip(self.shape, self.chunks, strict=True))
+        check_decoded_size(self._chunk_bytes, "one chunk")
+
+    @abstractmethod
+    def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
+        """For each cell of the grid: its stored bytes, or its decoded values as an array, or None if it is absent."""
+
+    def _fetched(self, cells: Sequence[Cell]) -> Iterator[Any]:
+        for first in range(0, len(cells), self._at_once):
+            yield from self._fetch(cells[first : first + self._at_once])
+
+    def read(self, selection: Selection, out: np.ndarray) -> None:
+        self.read_many([(selection, out)])
+
+    def read_many(self, reads: Sequence[Read]) -> None:
+        uses: dict[Cell, list[Read]] = {}
+        for selection, out in reads:
+            for parts in itertools.product(*map(_by_chunk, selection, self.chunks)):
+                cell, within, target = zip(*parts, strict=True) if parts else ((), (), ())
+                uses.setdefault(cell, []).append((within, out[(*target, ...)]))
+        for (cell, wanted), data in zip(uses.items(), self._fetched(list(uses)), strict=True):
+            out = wanted[0][1]
+            direct = self._plain and out.shape == self.chunks and out.flags.c_contiguous
+            values = self._decoded(cell, data, out.reshape(-1).view(np.uint8) if direct else None)
+            for within, out in wanted[direct:]:
+                copy_selection(values, within, out)
+
+    def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
+        if not (depth and self._plain and self.chunks == (1,) * depth + self.shape[depth:]):
+            return super().gather(depth, slabs, out, places)
+        rows, rest = out.reshape(len(out), -1).view(np.uint8), [[0] * len(slabs)] * (self.ndim - depth)
+        cells = list(zip(*(axis.tolist() for axis in np.unravel_index(slabs, self.shape[:depth])), *rest, strict=True))
+        targets = range(len(out)) if places is None else places.tolist()
+        firsts = dict(zip(reversed(cells), reversed(targets), strict=True))
+        fetched: Iterable[Any]
+        if places is None and len(firsts) == len(cells) <= self._at_once:
+            distinct, fetched = cells, self._fetch(cells)
+            if self._codec.decode_rows(fetched, rows):
+                return
+        else:
+            distinct = list(dict.fromkeys(cells))
+            fetched = self._fetched(distinct)
+        for cell, data in zip(distinct, fetched, strict=True):
+            self._decoded(cell, data, rows[firsts[cell]])
+        for cell, place in zip(cells, targets, strict=True):
+            if place != firsts[cell]:
+                rows[place] = rows[firsts[cell]]
+
+    def _decoded(self, cell: Cell, data: Any, into: np.ndarray | None) -> np.ndarray:
+        """The chunk's values. `into`, a flat uint8 array, receives them too."""
+        if data is None:
+            if self._fill is None:
+                raise DataError(
+                    f"chunk {cell} is missing. Copy the store again or, if chunks that hold only the fill value were "
+                    'left unwritten, pass missing_chunks="fill".'
+                )
+            data = np.broadcast_to(np.asarray(self._fill, self.dtype), self.chunks)
+        if isinstance(data, np.ndarray):
+            if into is not None:
+                into.view(self.dtype).reshape(self.chunks)[...] = data
+            return data
+        try:
+            raw = self._codec.decode(data, self._chunk_bytes, into)
+        except Exception as error:
+            raise DataError(f"chunk {cell} is damaged ({describe(error)}). Copy or write the file again.") from error
+        if self._plain:
+            return np.ndarray(self.chunks, self._stored, raw)
+        values = np.ndarray([self.chunks[axis] for axis in self._axis_order], self._stored, raw)
+        return values.transpose(np.argsort(self._axis_order).tolist())
+
+
+def _by_chunk(rows: Any, chunk: int) -> list[tuple[int, Any, slice]]:
+    """Along one axis: each chunk that `rows` touches, the rows within it, and where they go in the result."""
+    parts = []
+    if isinstance(rows, slice):
+        for number in range(rows.start // chunk, (rows.stop - 1) // chunk + 1):
+            base = number * chunk
+            low, high = max(rows.start, base), min(rows.stop, base + chunk)
+            parts.append((number, slice(low - base, high - base), slice(low - rows.start, high - rows.start)))
+        return parts
+    numbers, within = np.divmod(rows, chunk)
+    edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(rows)]
+    return [(int(numbers[low]), within[low:high], slice(low, high)) for low, high in itertools.pairwise(edges)]

@@ -1,0 +1,200 @@
+"""Worker processes, run by `torch.utils.data.DataLoader`."""
+
+import multiprocessing
+import pickle
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from datapipe.backends.base import Backend
+from datapipe.backends.packing import Failure, pack, unpack
+from datapipe.base.errors import DataError, describe
+from datapipe.base.memory import Memory, raw_bytes
+from datapipe.base.options import flag, one_of
+from datapipe.pipeline.job import Job, Loaded
+
+_SHARED_FROM = 1 << 16
+
+
+class _PackedBatch(NamedTuple):
+    """A batch in one buffer. Each tensor that crosses on its own would cost a descriptor and a round trip."""
+
+    description: bytes
+    tensors: list[tuple[tuple[int, ...], torch.dtype]]
+    buffer: Any
+
+
+class _Worker(torch.utils.data.Dataset[Any]):
+    def __init__(self, job: Job, prefetch_factor: int) -> None:
+        self._job = job
+        # torch asks a worker for at most `prefetch_factor` batches beyond the one that is being copied out.
+        self._buffers: deque[torch.Tensor | None] = deque([None] * (prefetch_factor + 1))
+
+    def _shared(self, size: int) -> torch.Tensor:
+        """Shared memory that is used again, as filling fresh pages costs several times as much."""
+        self._buffers.rotate()
+        buffer = self._buffers[0]
+        if buffer is None or not size <= len(buffer) <= 2 * size:
+            buffer = self._buffers[0] = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+        return buffer[:size]
+
+    def start(self, number: int) -> None:
+        self._job.release()
+        self._job.memory = Memory()
+
+    def __getitem__(self, task: Any) -> _PackedBatch | Failure:
+        try:
+            description, tensors = pack(self._job(task, alone=True))
+            size = sum(tensor.nbytes for tensor in tensors)
+            pieces = [raw_bytes(tensor.contiguous()) for tensor in tensors]
+            if size < _SHARED_FROM:
+                buffer: Any = b"".join(piece.data for piece in pieces)
+            else:
+                buffer = self._shared(size)
+                np.concatenate(pieces, out=buffer.numpy())
+            return _PackedBatch(description, [(tuple(tensor.shape), tensor.dtype) for tensor in tensors], buffer)
+        except Exception as error:
+            return Failure.of(error)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+class _Feed:
+    """The sampler that torch sees: whatever tasks the current run has."""
+
+    tasks: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.tasks
+
+
+class TorchLoader(Backend):
+    """Loads in worker processes, which suits readers that hold the GIL or are not thread-safe.
+
+    Args:
+        start_method: "fork", "spawn" or "forkserver". The default is Python's.
+        persistent_workers: Keep the workers between epochs.
+    """
+
+    name = "torch"
+    _iterator: Any = None
+    _loader: Any = None
+
+    def __init__(self, start_method: str | None = None, persistent_workers: bool = True) -> None:
+        methods = multiprocessing.get_all_start_methods()
+        self.start_method = None if start_method is None else one_of("start_method", start_method, methods)
+        self.persistent_workers = flag("persistent_workers", persistent_workers)
+
+    @property
+    def _method(self) -> str:
+        chosen = self.start_method or multiprocessing.get_start_method(allow_none=True)
+        return chosen or multiprocessing.get_all_start_methods()[0]
+
+    def run(self, tasks: Iterator[Any]) -> Iterator[Loaded]:
+        if not self.workers.count:
+            yield from self.run_here(tasks)
+            return
+        if self._iterator is not None and not all(worker.is_alive() for worker in self._iterator._workers):
+            self.close()
+        starting = self._iterator is None
+        try:
+            for packed in self._packed_batches(tasks):
+                starting = False
+                if isinstance(packed, Failure):
+                    self.close()
+                    raise packed.rebuilt()
+                yield self._opened(packed)
+        except BaseException as error:
+            if not isinstance(error, GeneratorExit):
+                self.close()
+            if clearer := self._explained(error, starting):
+                raise clearer from error
+            raise
+        finally:
+            if not self.persistent_workers:
+                self.close()
+
+    def _packed_batches(self, tasks: Iterator[Any]) -> Iterator[Any]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            if self._loader is None:
+                worker = _Worker(self.job, self.workers.prefetch_factor)
+                self._loader = torch.utils.data.DataLoader(
+                    worker,
+                    batch_size=None,
+                    sampler=_Feed(),
+                    collate_fn=_unchanged,
+                    num_workers=self.workers.count,
+                    prefetch_factor=self.workers.prefetch_factor,
+                    timeout=self.workers.timeout or 0,
+                    worker_init_fn=worker.start,
+                    multiprocessing_context=self._method,
+                    persistent_workers=True,
+                    generator=torch.Generator(),  # Or torch would draw from the global one.
+                )
+            self._loader.sampler.tasks = tasks
+            self._iterator = iter(self._loader)
+        # Iterating over the iterator itself would be a second `iter`.
+        return iter(self._iterator.__next__, None)
+
+    def _opened(self, packed: _PackedBatch) -> Loaded:
+        # Copying out frees the shared memory for the worker, however long the user keeps the batch.
+        shared = isinstance(packed.buffer, torch.Tensor)
+        source = packed.buffer.numpy() if shared else np.frombuffer(packed.buffer, np.uint8)
+        tensors, start = [], 0
+        for shape, dtype in packed.tensors:
+            tensors.append(tensor := self.job.memory.empty_tensor(shape, dtype))
+            raw_bytes(tensor)[:] = source[start : start + tensor.nbytes]
+            start += tensor.nbytes
+        return unpack(packed.description, tensors)
+
+    def _explained(self, error: BaseException, starting: bool) -> Exception | None:
+        text = str(error)
+        if type(error) is RuntimeError and text.startswith("DataLoader timed out"):
+            return self.workers.timed_out()
+        fresh = starting and self._method != "fork"
+        if fresh and isinstance(error, pickle.PicklingError | AttributeError | TypeError) and "pickle" in text.lower():
+            return DataError(
+                f"Workers started by {self._method!r} need a copy of the reader, the transforms and collate_fn, "
+                f"and one can't be pickled ({describe(error)}). Define it at the top of a module, "
+                "and open files on first use."
+            )
+        died = type(error) is RuntimeError and text.startswith("DataLoader worker")
+        if not (died or isinstance(error, ConnectionError | EOFError)):
+            return None
+        if fresh:
+            return RuntimeError(
+                f"The workers died while starting. Workers started by {self._method!r} import the main script, so its "
+                'top-level code must be under `if __name__ == "__main__":`, and its classes must be importable.'
+            )
+        return RuntimeError(
+            f"A worker process died ({describe(error)}). It may have run out of memory or of /dev/shm: try fewer "
+            "workers, or num_workers=0 to see a crash in this process."
+        )
+
+    def close(self) -> None:
+        iterator, self._iterator, self._loader = self._iterator, None, None
+        if iterator is None:
+            return
+        if iterator._tasks_outstanding:
+            # torch would wait five seconds for each busy worker, and must not take their end for a crash.
+            if iterator._worker_pids_set:
+                torch.utils.data._utils.signal_handling._remove_worker_pids(id(iterator))
+                iterator._worker_pids_set = False
+            for worker in iterator._workers:
+                worker.terminate()
+        iterator._shutdown_workers()
+        for worker in iterator._workers:
+            worker.join(1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name not in ("_iterator", "_loader")}
+
+    def __repr__(self) -> str:
+        return f"TorchLoader(start_method={self.start_method!r}, persistent_workers={self.persistent_workers})"

@@ -1,0 +1,1 @@
+"""What everything shares. It knows no reader, format or loader."""

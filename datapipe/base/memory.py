@@ -1,0 +1,119 @@
+"""The memory that batches are read into, and the step from NumPy to torch."""
+
+import math
+import mmap
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from datapipe.base.errors import DataError
+
+_POOLED_FROM = 1 << 16
+_IDLE_BLOCKS = 32
+
+TORCH_DTYPES: dict[np.dtype, torch.dtype] = {
+    np.dtype(name): getattr(torch, name)
+    for name in (
+        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+}
+
+
+def is_numeric(dtype: np.dtype) -> bool:
+    """Whether torch has this dtype."""
+    return dtype.kind in "biufc" and dtype.newbyteorder("=") in TORCH_DTYPES
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def as_tensor(value: Any, name: str, *, copy: bool = False) -> torch.Tensor:
+    """`value` as a CPU tensor of the same dtype. Without `copy`, it may share memory with `value`."""
+    if isinstance(value, torch.Tensor):
+        tensor = value.detach().cpu()
+        return tensor.clone(memory_format=torch.contiguous_format) if copy else tensor
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise DataError(f"field {name!r} has masked values, which a tensor can't hold. Return `array.filled(...)`.")
+    array = np.asarray(value)
+    if not is_numeric(array.dtype):
+        raise DataError(f"field {name!r} has dtype {array.dtype}, which torch lacks. Convert it, or make it metadata.")
+    if copy or not (array.flags.carray and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def copied(value: Any) -> Any:
+    """`value` with its tensors, arrays, lists and dicts copied, at any depth."""
+    if hasattr(value, "clone"):
+        return value.clone()
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(copied, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """The bytes of a contiguous CPU tensor of any dtype, sharing its memory."""
+    if not tensor.numel():
+        return np.empty(0, np.uint8)
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+class Memory:
+    """Hands out arrays for batches: page-locked ones, or ordinary ones whose pages are used again.
+
+    Touching fresh pages costs more than copying a cached batch into them. A block returns to the pool only when the
+    last array or tensor that views it is gone, so a batch that someone holds never changes.
+    """
+
+    def __init__(self, pinned: bool = False) -> None:
+        self.pinned = pinned
+        self._idle: defaultdict[int, deque[mmap.mmap]] = defaultdict(lambda: deque(maxlen=_IDLE_BLOCKS))
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
+        dtype = np.dtype(dtype)
+        size = math.prod(shape) * dtype.itemsize
+        if self.pinned and size:
+            # torch's host allocator reuses a block only when the copies that read it have finished.
+            return np.ndarray(shape, dtype, torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy())
+        if size < _POOLED_FROM:
+            return np.empty(shape, dtype)
+        capacity = 1 << (size - 1).bit_length()
+        idle = self._idle[capacity]
+        try:
+            block = idle.pop()
+        except IndexError:
+            block = mmap.mmap(-1, capacity, access=mmap.ACCESS_COPY)
+        array = np.ndarray(shape, dtype, block)
+        weakref.finalize(array, idle.append, block).atexit = False
+        return array
+
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
+        """A contiguous part of an array from `empty`, as a tensor."""
+        if not (self.pinned and array.size):
+            return torch.from_numpy(array)
+        # The allocator tracks a copy through the storage that it made, so the result must be a view of that.
+        owner: Any = array
+        while not isinstance(owner, torch.Tensor):
+            owner = owner.base
+        start = array.ctypes.data - owner.data_ptr()
+        return owner[start : start + array.nbytes].view(TORCH_DTYPES[array.dtype]).view(array.shape)
+
+    def empty_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if self.pinned or size < _POOLED_FROM:
+            return torch.empty(shape, dtype=dtype, pin_memory=self.pinned)
+        return torch.from_numpy(self.empty((size,), np.uint8)).view(dtype).view(shape)
+
+    def release(self) -> None:
+        self._idle.clear()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Memory, ()  # Worker processes must not touch CUDA, so their copy is never pinned.

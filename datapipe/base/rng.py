@@ -1,0 +1,142 @@
+"""Keyed randomness: every draw is a function of (seed, epoch, sample, occurrence, stage).
+
+Saved states and published runs depend on these bits, and golden tests freeze them.
+"""
+
+import hashlib
+import random
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+_WORDS = struct.Struct("<4Q")
+_STEP = np.uint64(0x9E3779B97F4A7C15)
+
+
+class SampleKey(NamedTuple):
+    seed: int
+    epoch: int
+    sample: int
+    occurrence: int = 0
+
+    def bits(self, stage: str) -> int:
+        """64 random bits for one use of this sample."""
+        digest = hashlib.blake2b(_WORDS.pack(*self) + stage.encode(), digest_size=8).digest()
+        return int.from_bytes(digest, "little")
+
+    def generator(self, stage: str) -> np.random.Generator:
+        return np.random.Generator(np.random.PCG64(self.bits(stage)))
+
+
+class BatchKeys:
+    """The keys of a batch, held as arrays, so that a `SampleKey` is only made when something draws."""
+
+    __slots__ = ("epoch", "indices", "occurrences", "seed")
+
+    def __init__(self, seed: int, epoch: int, indices: np.ndarray, occurrences: np.ndarray) -> None:
+        self.seed, self.epoch, self.indices, self.occurrences = seed, epoch, indices, occurrences
+
+    @classmethod
+    def of(cls, keys: Sequence[SampleKey]) -> "BatchKeys":
+        indices = np.array([key.sample for key in keys], np.int64)
+        return cls(keys[0].seed, keys[0].epoch, indices, np.array([key.occurrence for key in keys], np.uint64))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, place: int) -> SampleKey:
+        return SampleKey(self.seed, self.epoch, int(self.indices[place]), int(self.occurrences[place]))
+
+    def __iter__(self) -> Iterator[SampleKey]:
+        for index, occurrence in zip(self.indices.tolist(), self.occurrences.tolist(), strict=True):
+            yield SampleKey(self.seed, self.epoch, index, occurrence)
+
+    def at(self, indices: np.ndarray) -> "BatchKeys":
+        """The same keys for other sample numbers, as a view of a reader needs."""
+        return BatchKeys(self.seed, self.epoch, indices, self.occurrences)
+
+
+def hashed(bits: int, counters: np.ndarray) -> np.ndarray:
+    """Outputs number `counters` of the SplitMix64 sequence that starts at `bits`. Distinct counters never collide."""
+    value = (counters.astype(np.uint64) + np.uint64(1)) * _STEP + np.uint64(bits)
+    value ^= value >> np.uint64(30)
+    value *= np.uint64(0xBF58476D1CE4E5B9)
+    value ^= value >> np.uint64(27)
+    value *= np.uint64(0x94D049BB133111EB)
+    value ^= value >> np.uint64(31)
+    return value
+
+
+_SCOPE: ContextVar["Scope | None"] = ContextVar("datapipe scope", default=None)
+current_scope = _SCOPE.get
+
+
+class Scope:
+    """Within its with-block, `self.rng` in readers and transforms belongs to these samples and this stage."""
+
+    __slots__ = ("_generators", "_token", "keys", "owner", "stage")
+
+    def __init__(self, keys: BatchKeys | Sequence[SampleKey], stage: str, owner: object = None) -> None:
+        self.keys, self.stage, self.owner = keys, stage, owner
+        self._generators: dict[int, np.random.Generator] = {}
+
+    def generator(self, place: int = 0) -> np.random.Generator:
+        if place not in self._generators:
+            self._generators[place] = self.keys[place].generator(self.stage)
+        return self._generators[place]
+
+    def __enter__(self) -> "Scope":
+        self._token = _SCOPE.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _SCOPE.reset(self._token)
+
+
+class KeyedRandom:
+    """Gives readers and transforms their `rng`."""
+
+    _idle_rng: np.random.Generator | None = None
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """The generator of the sample at hand, or of a batch's first. A subclass may assign its own."""
+        if "rng" in self.__dict__:
+            return self.__dict__["rng"]
+        if scope := current_scope():
+            return scope.generator()
+        if self._idle_rng is None:
+            self._idle_rng = SampleKey(0, 0, 0).generator("idle")
+        return self._idle_rng
+
+    @rng.setter
+    def rng(self, generator: Any) -> None:
+        self.__dict__["rng"] = generator
+
+
+def seed_globals(bits: int) -> None:
+    """Seed the global generators of Python, NumPy and torch (on the CPU)."""
+    random.seed(bits)
+    np.random.seed(bits >> 32)  # torch has the same generator, and takes the low half.
+    torch.default_generator.manual_seed(bits)
+
+
+@contextmanager
+def globals_restored() -> Iterator[None]:
+    states: Any = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.default_generator.set_state(states[2])
+
+
+def is_user_code(thing: object) -> bool:
+    """Whether `thing` may draw from a global generator. Built-in code never does."""
+    return not type(thing).__module__.startswith("datapipe.")

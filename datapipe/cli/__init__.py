@@ -1,0 +1,5 @@
+"""The `datapipe` command."""
+
+from datapipe.cli.commands import main
+
+__all__ = ["main"]

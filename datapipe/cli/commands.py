@@ -1,0 +1,214 @@
+"""The `datapipe` command."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from datapipe.base.errors import DataError, SampleError, describe
+from datapipe.base.field_names import flatten
+from datapipe.base.registry import registered, resolve
+from datapipe.cli.bench import bench
+from datapipe.cli.inspection import describe_reader, sample_of
+from datapipe.cli.options import (
+    AsJson,
+    Fields,
+    NumWorkers,
+    Options,
+    SampleAxis,
+    SourcePath,
+    is_yaml,
+    names,
+    open_dataset,
+    process_group,
+)
+from datapipe.cli.plotting import plot_sample
+from datapipe.cli.terminal import say, show_table
+from datapipe.shards.writer import write_shards
+from datapipe.stats.compute import compute_stats
+from datapipe.storage.discovery import locate
+
+_SHOWN_LETTERS = 100
+
+app = typer.Typer(
+    help="Look at, measure and convert training data.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+backend_app = typer.Typer(help="The loader's backends.", no_args_is_help=True)
+
+
+@app.command()
+def inspect(
+    path: SourcePath,
+    fields: Fields = None,
+    sample_axis: SampleAxis = None,
+    options: Options = None,
+    sample: Annotated[int, typer.Option(help="The sample to describe and draw.")] = 0,
+    plot: Annotated[Path | None, typer.Option(help="Draw the sample in this image file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the samples, their fields, how they are stored and what is left out."""
+    note = None
+    try:
+        source = open_dataset(path, fields, sample_axis, options)
+    except DataError as error:
+        # Looking at a file is how one learns which options it needs.
+        if sample_axis is not None or options or is_yaml(path) or "sample_axis" not in str(error):
+            raise
+        source, note = open_dataset(path, fields, "none", options), f"The default options fail: {error}"
+    with source.reader as reader:
+        report = describe_reader(reader, sample) | {"note": note}
+        if plot is not None:
+            plot_sample(flatten(sample_of(reader, sample)[0]), plot, f"{locate(path).name}, sample {sample}")
+    if as_json:
+        print(json.dumps(report, indent=2, default=str))
+    else:
+        _show_report(report, sample)
+
+
+def _show_report(report: dict[str, Any], sample: int) -> None:
+    count = "a stream" if report["samples"] is None else _counted(report["samples"], "sample")
+    say(f"{report['reader']}: {count} in {_counted(report['files'], 'file')}")
+    for line in filter(None, [report["reading"] and f"As read, {report['reading']}.", report["note"]]):
+        say(line)
+    columns = ["shape", "dtype", "stored_shape", "dims", "chunks", "compression", "static"]
+    columns = [key for key in columns if any(field.get(key) for field in report["fields"].values()) or key == "shape"]
+    say("")
+    rows = ([name, *(_cell(field.get(key)) for key in columns)] for name, field in report["fields"].items())
+    show_table(["field", *(key.replace("_", " ") for key in columns)], rows)
+    for heading, entries in [(f"metadata of sample {sample}", report["metadata"]), ("left out", report["left_out"])]:
+        if entries:
+            say("")
+            show_table([heading, ""], ([name, _shortened(str(value))] for name, value in entries.items()))
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list):
+        return f"({', '.join('?' if item is None else str(item) for item in value)}{',' * (len(value) == 1)})"
+    return "yes" if value is True else value or None
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _SHOWN_LETTERS else f"{text[:_SHOWN_LETTERS]}..."
+
+
+@app.command()
+def stats(
+    path: SourcePath,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The JSON file to write.")] = Path("stats.json"),
+    keys: Annotated[list[str] | None, typer.Option("--keys", "-k", help="The default is every float field.")] = None,
+    channel_axis: Annotated[
+        list[str] | None, typer.Option(metavar="[KEY=]AXIS", help="The axis of a sample that is measured per entry.")
+    ] = None,
+    fields: Fields = None,
+    sample_axis: SampleAxis = None,
+    options: Options = None,
+    num_workers: NumWorkers = None,
+) -> None:
+    """Write each field's mean, deviation and range, for Normalize. Under torchrun the ranks share the work."""
+    with process_group() as shared, open_dataset(path, fields, sample_axis, options) as source:
+        axes = _channel_axes(names(channel_axis) or [])
+        found = compute_stats(
+            source, names(keys), channel_axis=axes, output=output, progress=True, num_workers=num_workers
+        )
+        if shared and torch.distributed.get_rank():
+            return
+    rows = ([name, *map(_numbers, (field.mean, field.std, field.min, field.max))] for name, field in found.items())
+    show_table(["field", "mean", "std", "min", "max"], rows)
+    say(f"Wrote the statistics of {found.samples:,} samples to {output}")
+
+
+def _channel_axes(given: list[str]) -> Any:
+    try:
+        axes = {key: int(axis) for key, _, axis in (item.rpartition("=") for item in given)}
+    except ValueError:
+        raise DataError(f"--channel-axis takes an axis number or KEY=NUMBER, not {', '.join(given)}.") from None
+    return axes.get("") if axes.keys() <= {""} else axes
+
+
+def _numbers(values: Any) -> str:
+    listed = values if isinstance(values, list) else [values]
+    return " ".join(f"{value:.5g}" for value in listed[:4]) + " ..." * (len(listed) > 4)
+
+
+@app.command()
+def convert(
+    path: SourcePath,
+    destination: Annotated[str, typer.Argument(help="The folder for the shards.")],
+    samples_per_shard: Annotated[int | None, typer.Option(help="The default makes shards of about 64 MiB.")] = None,
+    shuffle: Annotated[bool, typer.Option("--shuffle", help="Store the samples in a random order.")] = False,
+    shuffle_points: Annotated[
+        list[str] | None, typer.Option(metavar="FIELDS", help="Shuffle the rows of these fields together. Repeatable.")
+    ] = None,
+    precision: Annotated[str | None, typer.Option(help="Lower wider floats to float32, float16 or bfloat16.")] = None,
+    metadata: Annotated[bool, typer.Option(help="Store each sample's metadata.")] = True,
+    seed: Annotated[int, typer.Option(help="The seed of the shuffles.")] = 0,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace shards that are there.")] = False,
+    fields: Fields = None,
+    sample_axis: SampleAxis = None,
+    options: Options = None,
+    num_workers: NumWorkers = None,
+) -> None:
+    """Write the data as tensor shards. A killed run carries on. Under torchrun the ranks share the work."""
+    with process_group() as shared:
+        folder = write_shards(
+            open_dataset(path, fields, sample_axis, options),
+            destination,
+            samples_per_shard=samples_per_shard,
+            shuffle=shuffle,
+            shuffle_points=[names([group]) for group in shuffle_points or ()],
+            precision=precision,
+            metadata=metadata,
+            seed=seed,
+            overwrite=overwrite,
+            num_workers=num_workers,
+            distributed=shared,
+        )
+        if shared and torch.distributed.get_rank():
+            return
+    reader = resolve("readers", "shards")(folder)
+    say(f"Wrote {_counted(len(reader), 'sample')} in {_counted(len(reader._source_locations), 'shard')} to {folder}")
+
+
+app.command()(bench)
+app.add_typer(backend_app, name="backend")
+
+
+@backend_app.command("list")
+def list_backends(as_json: AsJson = False) -> None:
+    """Show each backend, whether its runtime imports here, and why not."""
+    rows = []
+    for name, target in registered("backends").items():
+        try:
+            resolve("backends", name).check_runtime()
+            problem = None
+        except Exception as error:
+            problem = describe(error)
+        rows.append({"name": name, "class": target.replace(":", "."), "available": problem is None, "problem": problem})
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        show_table(
+            ["backend", "class", "available"],
+            ([r["name"], r["class"], f"no: {r['problem']}" if r["problem"] else "yes"] for r in rows),
+        )
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", error=True)
+        try:
+            app(arguments, prog_name="datapipe")
+        except (DataError, SampleError, OSError, ImportError) as error:
+            say(f"Error: {error}", error=True)
+            sys.exit(1)

@@ -1,0 +1,109 @@
+"""The command line's way of naming data, which all commands share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from datapipe.base.errors import DataError, describe
+from datapipe.base.options import plain
+from datapipe.base.ranks import launched_world_size
+from datapipe.loader.loader import DataLoader
+from datapipe.pipeline.dataset import Dataset
+from datapipe.sources.detection import open_reader
+
+SourcePath = Annotated[str, typer.Argument(help="A file, store, folder, pattern or URL; or a YAML config of the data.")]
+Fields = Annotated[list[str] | None, typer.Option("--fields", "-f", help="Fields to load, separated by commas.")]
+SampleAxis = Annotated[
+    str | None, typer.Option(help="An axis number, a dimension name, or 'none' for a sample a file.")
+]
+Options = Annotated[
+    list[str] | None,
+    typer.Option("--set", "-s", metavar="KEY=VALUE", help="Any reader option or config key: -s time_window.inputs=4"),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+NumWorkers = Annotated[int | None, typer.Option(help="The default is one a core.")]
+
+
+def names(given: list[str] | None) -> list[str] | None:
+    return [name.strip() for item in given for name in item.split(",")] if given else None
+
+
+def is_yaml(path: str) -> bool:
+    return path.lower().endswith((".yaml", ".yml"))
+
+
+def open_source(path: str, fields: list[str] | None, sample_axis: str | None, settings: list[str] | None) -> Any:
+    """The reader for a path, or whatever a config describes."""
+    from omegaconf import OmegaConf
+
+    if unassigned := [setting for setting in settings or () if "=" not in setting]:
+        raise DataError(f"--set takes KEY=VALUE, not {unassigned[0]!r}.")
+    try:
+        overrides = OmegaConf.from_dotlist(settings or [])
+        options = plain(OmegaConf.merge(OmegaConf.load(path), overrides) if is_yaml(path) else overrides)
+    except OSError:
+        raise
+    except Exception as error:
+        raise DataError(f"{path if is_yaml(path) else '--set'}: {describe(error)}") from error
+    if is_yaml(path):
+        if fields or sample_axis:
+            raise DataError("--fields and --sample-axis don't apply to a config. Change it with --set.")
+        return _instantiated(path, options)
+    if fields:
+        options["fields"] = names(fields)
+    if sample_axis is not None:
+        numeric = sample_axis.removeprefix("-").isdecimal()
+        options["sample_axis"] = (
+            None if sample_axis.lower() in ("none", "null") else int(sample_axis) if numeric else sample_axis
+        )
+    try:
+        return open_reader(path, **options)
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):
+            raise
+        raise DataError(f"{path}: its reader has no option {str(error).rpartition('argument ')[2]}.") from error
+
+
+def open_dataset(path: str, fields: list[str] | None, sample_axis: str | None, settings: list[str] | None) -> Dataset:
+    source = open_source(path, fields, sample_axis, settings)
+    if type(source).__name__ == "DataSpec":  # Importing the class would import Hydra.
+        raise DataError(f"{path} is a DataSpec, which makes its own statistics and shards. Pass its source instead.")
+    return Dataset._of(source.dataset if isinstance(source, DataLoader) else source)
+
+
+def _instantiated(path: str, config: Any) -> Any:
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
+    from datapipe.spec.data import DataSpec
+
+    if isinstance(config, dict) and "source" in config and not config.keys() & {"_target_", "defaults"}:
+        return DataSpec.from_config(config)
+    if not isinstance(config, dict) or "_target_" not in config or "defaults" in config:
+        raise DataError(
+            f"{path}: a config needs a _target_ at its top, and no defaults list. Print a Hydra app's with "
+            "`--cfg job --resolve --package dataset`."
+        )
+    try:
+        return instantiate(config)
+    except InstantiationException as error:
+        raise DataError(f"{path}: {describe(error.__cause__ or error)}") from error
+
+
+@contextmanager
+def process_group() -> Iterator[bool]:
+    """Join the other ranks if torchrun started this process, and say whether it did."""
+    if launched_world_size() < 2:
+        yield False
+        return
+    from datetime import timedelta
+
+    # Ranks wait for each other's whole share of the data.
+    torch.distributed.init_process_group("gloo", timeout=timedelta(days=7))
+    try:
+        yield True
+    finally:
+        torch.distributed.destroy_process_group()

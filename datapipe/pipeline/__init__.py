@@ -1,0 +1,1 @@
+"""The work on one batch: read, transform, collate, move to the device."""

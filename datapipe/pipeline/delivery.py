@@ -1,0 +1,144 @@
+"""From a backend's results to the batches that the training loop gets."""
+
+import logging
+from collections.abc import Generator, Iterator, MutableMapping
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+
+from datapipe.base.errors import SampleError
+from datapipe.pipeline.dataset import Dataset
+from datapipe.pipeline.device import SideStream, seeded
+from datapipe.pipeline.job import Loaded
+
+T = TypeVar("T")
+_log = logging.getLogger("datapipe")
+
+
+@dataclass
+class LoaderStats:
+    """Totals over the batches that a loader has handed over.
+
+    `wait_seconds` is the time that the training loop spent in the loader. Reading, transforming and collating are
+    summed over the workers, so they overlap it and each other. On a GPU, the copy and the batch transforms count only
+    the time taken to queue them.
+    """
+
+    batches: int = 0
+    samples: int = 0
+    replaced: int = 0
+    wait_seconds: float = 0.0
+    read_seconds: float = 0.0
+    transform_seconds: float = 0.0
+    collate_seconds: float = 0.0
+    copy_seconds: float = 0.0
+
+
+class Delivery(NamedTuple):
+    loaded: Loaded
+    tasks_done: int
+    copy_seconds: float = 0.0
+    ready: Any = None
+    """The CUDA event after which the batch may be used."""
+
+
+def _ahead(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
+    """Each item, once the next has been made, and whether it is the last. An error still comes at its own turn."""
+    for item in items:
+        while True:
+            try:
+                following = next(items)
+            except StopIteration:
+                yield item, True
+                return
+            except Exception:
+                yield item, False
+                raise
+            yield item, False
+            item = following
+
+
+class DeviceStage:
+    """Runs the device stage, enforces the limit on failures and keeps the statistics."""
+
+    def __init__(self, dataset: Dataset, max_failures: int, stream_workers: int | None, mask_key: str | None) -> None:
+        self._mask_key = mask_key
+        self._dataset, self._stage = dataset, dataset._device_stage
+        self._max_failures, self._stream_workers = max_failures, stream_workers
+        self._on_gpu = dataset.device is not None and dataset.device.type == "cuda"
+        self._side: SideStream | None = None
+        self._has_work = bool(self._stage or dataset.pin_memory or (dataset.device and dataset.device.type != "cpu"))
+        self.stats = LoaderStats()
+
+    def deliver(self, results: Any, *, find_last: bool) -> Generator[tuple[Loaded, int | None], None, None]:
+        """Each batch, and the number of tasks done with it. With `find_last`, the last batch has None instead."""
+        failures = 0
+        with closing(results):
+            if self._on_gpu:  # pragma: no cover - needs CUDA
+                self._side = self._side or SideStream(cast(torch.device, self._dataset.device))
+                self._side.catch_up()
+            deliveries = self._on_device(results)
+            for delivery, last in _ahead(deliveries) if find_last or self._on_gpu else ((d, False) for d in deliveries):
+                loaded = delivery.loaded
+                for failure in loaded.failures:
+                    failures += 1
+                    if failures > self._max_failures:
+                        raise SampleError(
+                            f"Over {self._max_failures} samples of this epoch could not be read. Repair the data, or "
+                            f"raise max_failures. The last: {failure}"
+                        )
+                    _log.warning("%s", failure)
+                if self._side is not None:  # pragma: no cover - needs CUDA
+                    # Waiting for the model's own queued steps is not waiting for data.
+                    self.stats.wait_seconds -= self._side.hand_over(loaded.data, delivery.ready)
+                self._count(delivery)
+                yield loaded, None if last else delivery.tasks_done
+
+    def _on_device(self, results: Iterator[Loaded]) -> Iterator[Delivery]:
+        ended = 0
+        for done, loaded in enumerate(results, 1):
+            ended = ended + 1 if loaded.ended else 0
+            if ended == self._stream_workers:
+                return
+            if loaded.keys is None:
+                continue
+            if not self._has_work:
+                yield Delivery(loaded, done)
+            elif not self._on_gpu:
+                yield Delivery(loaded, done, self._run(loaded))
+            else:  # pragma: no cover - needs CUDA
+                yield self._on_side_stream(loaded, done)
+
+    def _on_side_stream(self, loaded: Loaded, done: int) -> Delivery:  # pragma: no cover - needs CUDA
+        device = self._dataset.device
+        assert self._side is not None and device is not None and loaded.keys is not None
+        # Users' transforms may draw on the GPU, whose generator the model's dropout shares.
+        draws = seeded(device, loaded.keys[0].bits("globals device")) if self._stage.runs_user_code else nullcontext()
+        with draws, self._side.working(loaded.data) as ready:
+            return Delivery(loaded, done, self._run(loaded), ready)
+
+    def _run(self, loaded: Loaded) -> float:
+        """Returns the seconds that the copy took."""
+        assert loaded.keys is not None
+        start = perf_counter()
+        data = self._dataset._moved(loaded.data)
+        middle = perf_counter()
+        mask = data[self._mask_key] if self._mask_key else None
+        loaded.data = self._dataset._transformed(data, loaded.keys, self._stage)
+        if mask is not None and isinstance(loaded.data, MutableMapping):
+            loaded.data[self._mask_key] = mask  # A transform that keeps only some fields would drop it.
+        loaded.transform_seconds += perf_counter() - middle
+        return middle - start
+
+    def _count(self, delivery: Delivery) -> None:
+        stats, loaded = self.stats, delivery.loaded
+        stats.batches += 1
+        stats.samples += len(loaded.keys or ())
+        stats.replaced += len(loaded.failures)
+        stats.read_seconds += loaded.read_seconds
+        stats.transform_seconds += loaded.transform_seconds
+        stats.collate_seconds += loaded.collate_seconds
+        stats.copy_seconds += delivery.copy_seconds

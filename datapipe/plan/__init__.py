@@ -1,0 +1,1 @@
+"""From a seed, an epoch and a position to tasks. It does no I/O and knows no reader."""

@@ -1,0 +1,151 @@
+"""The plan for data with an index: positions in the global order, sliced among the ranks."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from datapipe.base.errors import DataError
+from datapipe.base.rng import BatchKeys
+from datapipe.plan.base import Batching, Cursor, Plan, Task
+from datapipe.plan.order import Extent, Lookup, Order, SamplerOrder, WindowShuffle, checksum
+
+_PLANNED_AT_ONCE = 1 << 14
+
+
+class IndexedPlan(Plan):
+    """Positions number the samples of the global order, and rank r takes those with `position % world_size == r`.
+
+    An epoch is one pass, or with `steps_per_epoch` the next slice of an endless series of passes.
+    """
+
+    def __init__(self, batching: Batching, extent: Extent, order: Order, *, adaptable: bool = False) -> None:
+        super().__init__(batching)
+        self.extent, self._given, self._adaptable = extent, order, adaptable
+        self.order = order
+        if isinstance(order, WindowShuffle) and order.lanes is None:
+            self.order = dataclasses.replace(order, lanes=batching.world_size)
+        self._length = self.order.length(extent)
+        self._stride = batching.batch_size * batching.world_size
+        self._endless = batching.steps_per_epoch is not None
+        self._origin = (0, 0)  # An epoch and its first position. Resuming with another batch size moves it.
+        self._lookups: dict[int, Lookup] = {}
+        if not self._length:
+            raise DataError("There are no samples to load. Check the path, the split and the sampler.")
+        if not len(self):
+            raise DataError(
+                f"drop_last=True leaves no batch: there are {self._length} samples, and a step takes {self._stride}. "
+                "Lower batch_size, or pass drop_last=False."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_lookups": {}}
+
+    def __len__(self) -> int:
+        return self._steps(self.start(0))
+
+    def start(self, epoch: int) -> Cursor:
+        if self.batching.steps_per_epoch is None:
+            return Cursor(epoch, 0, self._length)
+        span = self.batching.steps_per_epoch * self._stride
+        position = max(0, self._origin[1] + (epoch - self._origin[0]) * span)
+        return Cursor(epoch, position, position + span)
+
+    def _steps(self, cursor: Cursor) -> int:
+        whole, rest = divmod(cursor.stop - cursor.position, self._stride)
+        return whole + (rest > 0 and (self._endless or not self.batching.drop_last))
+
+    def advance(self, cursor: Cursor, tasks: int) -> Cursor:
+        position = cursor.position + tasks * self._stride
+        return cursor._replace(position=position if tasks < self._steps(cursor) else cursor.stop)
+
+    def tasks(self, cursor: Cursor) -> Iterator[Task]:
+        size, rank, ranks = self.batching.batch_size, self.batching.rank, self.batching.world_size
+        stop = cursor.position + self._steps(cursor) * self._stride
+        if not self._endless:
+            stop = min(stop, cursor.stop + (cursor.position - cursor.stop) % ranks)
+        span = max(1, _PLANNED_AT_ONCE // size) * self._stride
+        for first in range(cursor.position, stop, span):
+            positions = np.arange(first + (rank - first) % ranks, min(first + span, stop), ranks)
+            indices, occurrences = self._samples(cursor.epoch, positions)
+            padded = bool(positions[-1] >= cursor.stop)
+            for low in range(0, len(positions), size):
+                high = low + size
+                keys = BatchKeys(self.batching.seed, cursor.epoch, indices[low:high], occurrences[low:high])
+                yield Task(keys, int(padded and high >= len(positions)))
+
+    def _samples(self, epoch: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        passes, within = np.divmod(positions, self._length)
+        if not self._endless:
+            return self._lookup(epoch)(within)
+        indices, occurrences = np.empty_like(positions), np.empty_like(positions)
+        for number in np.unique(passes).tolist():
+            run = slice(*np.searchsorted(passes, [number, number + 1]))
+            indices[run], occurrences[run] = self._lookup(number)(within[run])
+        return indices, occurrences + passes * self._length
+
+    def _lookup(self, number: int) -> Lookup:
+        if number not in self._lookups:
+            self._lookups = {number: self.order.lookup(self.extent, self.batching.seed, number)}
+        return self._lookups[number]
+
+    def identity(self) -> dict[str, Any]:
+        return {"size": self.extent.size, "order": self.order.state(self.extent), "endless": self._endless}
+
+    def save(self, cursor: Cursor) -> dict[str, Any]:
+        return super().save(cursor) | self._sampler_check(cursor)
+
+    def _sampler_check(self, cursor: Cursor) -> dict[str, str]:
+        """A sampler is replayed on trust, so a state in mid-pass records which indices it gave."""
+        number, within = divmod(cursor.position, self._length)
+        if not isinstance(self.order, SamplerOrder) or not within:
+            return {}
+        indices = self.order.indices(self.extent, self.batching.seed, number if self._endless else cursor.epoch)
+        return {"sampler_indices": checksum(indices)}
+
+    def restore(self, state: Mapping[str, Any]) -> Cursor:
+        before = self.order
+        try:
+            self.order = self._adopted(state)
+            cursor = self._checked(super().restore(state), state)
+        except DataError:
+            self.order = before
+            raise
+        self._lookups = {}
+        lanes, ranks = getattr(self.order, "lanes", None), self.batching.world_size
+        if lanes and lanes % ranks:
+            warnings.warn(
+                f"The saved order has {lanes} lanes, which {ranks} ranks can't divide. The samples stay exact, but "
+                f"each shard is read {ranks // math.gcd(lanes, ranks)} times. Start runs with "
+                "WindowShuffle(lanes=...) at the largest number of ranks.",
+                stacklevel=3,
+            )
+        if self._endless:
+            cursor = cursor._replace(stop=cursor.position + self._steps(cursor) * self._stride)
+            self._origin = (cursor.epoch + 1, cursor.stop)
+        return cursor
+
+    def _checked(self, cursor: Cursor, state: Mapping[str, Any]) -> Cursor:
+        if not self._endless and cursor.stop != self._length:
+            raise DataError(f"The loader state is damaged: its epoch has {cursor.stop} samples, not {self._length}.")
+        for name, ours in self._sampler_check(cursor).items():
+            if state.get(name) != ours:
+                raise DataError(
+                    f"The sampler gives other indices (checksum {ours}) than in the saved run ({state.get(name)}). "
+                    "Make its order depend only on set_epoch, its `generator` or the global generators."
+                )
+        return cursor
+
+    def _adopted(self, state: Mapping[str, Any]) -> Order:
+        """The saved window settings, as far as the user left them open."""
+        saved = state.get("order") if isinstance(state, Mapping) else None
+        if not isinstance(saved, Mapping) or saved.get("kind") != "window" or self.extent.blocks is None:
+            return self.order
+        if self._adaptable:
+            return WindowShuffle(saved.get("shards_per_window", 0), saved.get("lanes", 0))
+        if isinstance(self._given, WindowShuffle) and self._given.lanes is None:
+            return dataclasses.replace(self._given, lanes=saved.get("lanes", 0))
+        return self.order

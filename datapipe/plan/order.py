@@ -1,0 +1,224 @@
+"""Orders: which sample stands at each position of a pass over the data."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from datapipe.base.errors import DataError
+from datapipe.base.options import integer, plain, settings
+from datapipe.base.rng import SampleKey, globals_restored, hashed, seed_globals
+from datapipe.plan.permutation import permute
+
+Lookup = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""Maps positions in a pass to sample indices, and to numbers that tell repeats of one sample apart."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """All that an order may know about the data: its size, and the sizes of its blocks (shards or files)."""
+
+    size: int
+    blocks: np.ndarray | None = None
+
+
+def checksum(values: np.ndarray) -> str:
+    return hashlib.blake2b(values.astype(values.dtype.newbyteorder("<")).tobytes(), digest_size=8).hexdigest()
+
+
+class Order(ABC):
+    def length(self, extent: Extent) -> int:
+        """The number of positions in a pass. Raises if the order does not fit the data."""
+        return extent.size
+
+    @abstractmethod
+    def lookup(self, extent: Extent, seed: int, number: int) -> Lookup:
+        """The order of pass `number`."""
+
+    @abstractmethod
+    def state(self, extent: Extent) -> dict[str, Any]:
+        """What a saved state must agree on."""
+
+
+@dataclass(frozen=True)
+class Sequential(Order):
+    def lookup(self, extent: Extent, seed: int, number: int) -> Lookup:
+        return lambda positions: (positions, np.zeros_like(positions))
+
+    def state(self, extent: Extent) -> dict[str, Any]:
+        return {"kind": "sequential"}
+
+
+@dataclass(frozen=True)
+class Shuffle(Order):
+    """A new permutation of all samples for each epoch."""
+
+    def lookup(self, extent: Extent, seed: int, number: int) -> Lookup:
+        bits = SampleKey(seed, number, 0).bits("shuffle")
+        return lambda positions: (permute(positions, extent.size, bits), np.zeros_like(positions))
+
+    def state(self, extent: Extent) -> dict[str, Any]:
+        return {"kind": "shuffle"}
+
+
+@dataclass(frozen=True)
+class WindowShuffle(Order):
+    """Shuffle the shards (or files), then the samples within each window of `shards_per_window` of them.
+
+    The shuffled shards are cut into `lanes` equal runs, and position p comes from lane `p % lanes`. A rank reads only
+    its own lanes' shards when the number of ranks divides `lanes`, which defaults to the first run's world size.
+    """
+
+    shards_per_window: int = 6
+    lanes: int | None = None
+
+    def __post_init__(self) -> None:
+        integer("shards_per_window", self.shards_per_window)
+        if self.lanes is not None:
+            integer("lanes", self.lanes)
+
+    def length(self, extent: Extent) -> int:
+        if extent.blocks is None:
+            raise DataError("WindowShuffle needs a reader whose samples lie in shards or files. Use shuffle=True.")
+        return extent.size
+
+    def lookup(self, extent: Extent, seed: int, number: int) -> Lookup:
+        assert extent.blocks is not None
+        blocks, lanes = extent.blocks, self.lanes or 1
+        shards = permute(np.arange(len(blocks)), len(blocks), SampleKey(seed, number, 0).bits("shards"))
+        # A "spot" is a sample's place when the shards are laid end to end in their shuffled order.
+        shard_spots = np.concatenate([[0], np.cumsum(blocks[shards])])
+        first_indices = (np.cumsum(blocks) - blocks)[shards]
+        lane_spots = np.concatenate([[0], np.cumsum((extent.size - np.arange(lanes) + lanes - 1) // lanes)])
+        window_spots = self._window_spots(shard_spots, lane_spots)
+
+        def look_up(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            spots = lane_spots[positions % lanes] + positions // lanes
+            windows = np.searchsorted(window_spots, spots, side="right") - 1
+            for window in np.unique(windows).tolist():
+                start, stop = window_spots[window : window + 2].tolist()
+                inside = windows == window
+                bits = SampleKey(seed, number, window).bits("window")
+                spots[inside] = start + permute(spots[inside] - start, stop - start, bits)
+            shard = np.searchsorted(shard_spots, spots, side="right") - 1
+            return first_indices[shard] + spots - shard_spots[shard], np.zeros_like(positions)
+
+        return look_up
+
+    def _window_spots(self, shard_spots: np.ndarray, lane_spots: np.ndarray) -> np.ndarray:
+        pieces = np.union1d(shard_spots, lane_spots)
+        first_of_lane = np.searchsorted(pieces, lane_spots)[np.searchsorted(lane_spots, pieces, side="right") - 1]
+        return pieces[(np.arange(len(pieces)) - first_of_lane) % self.shards_per_window == 0]
+
+    def state(self, extent: Extent) -> dict[str, Any]:
+        assert extent.blocks is not None
+        sizes = {"shards_per_window": int(self.shards_per_window), "lanes": int(self.lanes or 1)}
+        return {"kind": "window", **sizes, "blocks": checksum(extent.blocks)}
+
+
+class Weighted(Order):
+    """Draw samples with replacement, each in proportion to its weight.
+
+    An epoch has `num_samples` draws, by default as many as there are samples.
+    """
+
+    def __init__(self, weights: Sequence[float] | np.ndarray | torch.Tensor, num_samples: int | None = None) -> None:
+        self.weights = np.asarray(plain(weights)).astype(np.float64)
+        self.num_samples = None if num_samples is None else integer("num_samples", num_samples)
+        if self.weights.ndim != 1 or not (np.isfinite(self.weights) & (self.weights >= 0)).all():
+            raise DataError("Weighted: weights must be one finite number, 0 or more, for each sample.")
+        if not self.weights.any():
+            raise DataError("Weighted: all weights are 0, so nothing can be drawn.")
+        self._cumulative = np.cumsum(self.weights)
+        self._cumulative /= self._cumulative[-1]
+        self._checksum = checksum(self.weights)
+
+    def length(self, extent: Extent) -> int:
+        if len(self.weights) != extent.size:
+            raise DataError(f"Weighted has {len(self.weights)} weights for {extent.size} samples. Give one a sample.")
+        return self.num_samples or extent.size
+
+    def lookup(self, extent: Extent, seed: int, number: int) -> Lookup:
+        bits = SampleKey(seed, number, 0).bits("weighted")
+
+        def look_up(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            uniform = (hashed(bits, positions) >> np.uint64(11)) * 2.0**-53
+            return np.searchsorted(self._cumulative, uniform, side="right"), positions
+
+        return look_up
+
+    def state(self, extent: Extent) -> dict[str, Any]:
+        return {"kind": "weighted", "weights": self._checksum, "length": self.length(extent)}
+
+
+class SamplerOrder(Order):
+    """The indices of a torch sampler, or of any sized iterable."""
+
+    def __init__(self, sampler: Any) -> None:
+        if isinstance(sampler, torch.utils.data.DistributedSampler):
+            raise DataError(
+                "A DistributedSampler would shard the data twice: the loader already gives each rank its share. "
+                "Remove it and pass shuffle=True."
+            )
+        if not isinstance(sampler, Sized):
+            raise DataError("sampler must have a length. Make a list of it, or use steps_per_epoch for endless data.")
+        self.sampler: Any = sampler
+        self._length = len(sampler)
+        self._last: tuple[int, np.ndarray] | None = None
+
+    def length(self, extent: Extent) -> int:
+        return self._length
+
+    def indices(self, extent: Extent, seed: int, number: int) -> np.ndarray:
+        if self._last is None or self._last[0] != number:
+            drawn = np.asarray(self._draw(SampleKey(seed, number, 0), number))
+            if drawn.shape != (self._length,) or drawn.dtype.kind not in "iu":
+                raise DataError(
+                    f"sampler must yield {self._length} integers, one at a time, in every epoch, as its length said."
+                )
+            if len(outside := drawn[(drawn < 0) | (drawn >= extent.size)]):
+                raise DataError(f"sampler yielded index {outside[0]}, but the dataset has {extent.size} samples.")
+            self._last = number, drawn.astype(np.int64)
+        return self._last[1]
+
+    def _draw(self, key: SampleKey, number: int) -> list[Any]:
+        # Seeding what torch's samplers draw from gives every rank, and a restarted run, the same indices.
+        own = getattr(self.sampler, "generator", None)
+        with globals_restored():
+            seed_globals(key.bits("sampler"))
+            if hasattr(self.sampler, "set_epoch"):
+                self.sampler.set_epoch(number)
+            if not isinstance(own, torch.Generator):
+                return list(self.sampler)
+            state = own.get_state()
+            own.manual_seed(key._replace(occurrence=own.initial_seed()).bits("sampler"))
+            try:
+                return list(self.sampler)
+            finally:
+                own.set_state(state)
+
+    def lookup(self, extent: Extent, seed: int, number: int) -> Lookup:
+        indices = self.indices(extent, seed, number)
+        by_index = np.argsort(indices, kind="stable")
+        ranked = indices[by_index]
+        occurrences = np.empty_like(indices)
+        occurrences[by_index] = np.arange(len(ranked)) - np.searchsorted(ranked, ranked)
+        return lambda positions: (indices[positions], occurrences[positions])
+
+    def state(self, extent: Extent) -> dict[str, Any]:
+        return {"kind": "sampler", "length": self._length}
+
+
+def as_order(shuffle: Any) -> Order:
+    """The order that an object, or the dict of its arguments, stands for."""
+    if isinstance(shuffle, Order):
+        return shuffle
+    given = plain(shuffle)
+    if not isinstance(given, dict):
+        raise DataError(f"shuffle must be a bool, Shuffle(), WindowShuffle(...) or Weighted(...), not {shuffle!r}.")
+    kind: type[Order] = Weighted if "weights" in given else WindowShuffle if given else Shuffle
+    return settings(kind, given, "shuffle")

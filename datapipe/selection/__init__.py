@@ -1,0 +1,1 @@
+"""Which part of a stored sample is wanted."""

@@ -1,0 +1,157 @@
+"""Coordinated subsampling: the same random rows from every field of a group."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from datapipe.base.errors import DataError, listing
+from datapipe.base.field_names import check_field, names_of
+from datapipe.base.options import axis_or_name, integer, one_of, plain, settings
+from datapipe.base.rng import SampleKey, hashed
+
+Rows = list[slice] | np.ndarray
+"""Runs of rows, in the order in which they are delivered, or increasing row numbers."""
+
+
+def count(rows: Rows) -> int:
+    return len(rows) if isinstance(rows, np.ndarray) else sum(run.stop - run.start for run in rows)
+
+
+def wrapped(start: int, length: int, low: int, high: int) -> list[slice]:
+    """`length` consecutive rows from `start`, carrying on at `low` on reaching `high`."""
+    spill = start + length - high
+    return [slice(start, start + length)] if spill <= 0 else [slice(start, high), slice(low, low + spill)]
+
+
+def evenly_spaced(total: int, wanted: int) -> list[int]:
+    """At most `wanted` numbers of `range(total)`, from its first to its last."""
+    return np.linspace(0, total - 1, min(wanted, total), dtype=np.int64).tolist()
+
+
+@dataclass
+class Subsampling:
+    """One group of `coordinated_subsampling`."""
+
+    n_points: int
+    target_keys: Sequence[str]
+    method: str = "uniform"
+    n_blocks: int = 1
+    axis: int | str = 0
+    if_short: str = "error"
+    mask_key: str | None = None
+
+    def __post_init__(self) -> None:
+        self.n_points = integer("n_points", self.n_points)
+        self.n_blocks = integer("n_blocks", self.n_blocks)
+        self.target_keys = names_of(self.target_keys, "target_keys")
+        self.axis = axis_or_name("The subsampling axis", self.axis)
+        one_of("The subsampling method", self.method, ("uniform", "block"))
+        one_of("if_short", self.if_short, ("error", "keep", "pad"))
+        if not self.target_keys:
+            raise DataError("coordinated_subsampling: target_keys is empty. List the fields that share their rows.")
+        if self.n_blocks > 1 and self.method != "block":
+            raise DataError('coordinated_subsampling: n_blocks needs "method": "block".')
+        if self.n_blocks > self.n_points:
+            raise DataError(f"coordinated_subsampling: {self.n_points} points can't fill {self.n_blocks} blocks.")
+        if self.mask_key is not None and self.if_short != "pad":
+            raise DataError('coordinated_subsampling: mask_key needs "if_short": "pad".')
+
+    @property
+    def mask_name(self) -> str:
+        return self.mask_key or f"{self.target_keys[0]}_mask"
+
+    def axis_in(self, name: str, shape: Sequence[int]) -> int:
+        """The group's axis in a field that has no dimension names."""
+        if isinstance(self.axis, str) or not -len(shape) <= self.axis < len(shape):
+            raise DataError(f"target key {name!r} has shape {tuple(shape)}, with no axis {self.axis!r}.")
+        return self.axis % len(shape)
+
+    def total(self, lengths: Mapping[str, int]) -> int:
+        """The number of rows that the group's fields share."""
+        if len(set(lengths.values())) > 1:
+            found = listing(f"{name}: {length}" for name, length in lengths.items())
+            raise DataError(
+                f"the fields of a subsampling group differ in length along axis {self.axis!r} ({found}). "
+                "Put fields on different points in separate groups."
+            )
+        return next(iter(lengths.values()))
+
+    def rows(self, total: int, key: SampleKey, group: int) -> Rows:
+        if total < self.n_points and self.if_short == "error":
+            raise DataError(
+                f"{self.n_points} points were asked of {listing(self.target_keys)}, but axis {self.axis!r} has "
+                f'{total}. Lower n_points, or set "if_short" to "keep" or "pad".'
+            )
+        if total <= self.n_points:
+            return [slice(0, total)]
+        if self.method == "uniform":
+            return uniform_rows(total, self.n_points, key.bits(f"subsample {group}"))
+        return self._block_rows(total, key, group)
+
+    def _block_rows(self, total: int, key: SampleKey, group: int) -> list[slice]:
+        (size, larger), (length, longer) = divmod(total, self.n_blocks), divmod(self.n_points, self.n_blocks)
+        runs, low = [], 0
+        for block in range(self.n_blocks):
+            high = low + size + (block < larger)
+            start = low + key.bits(f"subsample {group} block {block}") % (high - low)
+            # Wrapping keeps a stratum's first and last rows as likely as its middle ones.
+            runs += wrapped(start, length + (block < longer), low, high)
+            low = high
+        if not larger and not longer:
+            return runs
+        # Unequal strata would favour some rows, so turn all of them by a random amount.
+        turn = key.bits(f"subsample {group} turn") % total
+        return [part for run in runs for part in wrapped((run.start + turn) % total, run.stop - run.start, 0, total)]
+
+
+def uniform_rows(total: int, wanted: int, bits: int) -> np.ndarray:
+    """A simple random sample of `range(total)`, in increasing order."""
+    if wanted * 4 > total:
+        return np.sort(np.argpartition(hashed(bits, np.arange(total)), wanted - 1)[:wanted])
+    rows, drawn = np.empty(0, np.int64), 0
+    while missing := wanted - len(rows):
+        fresh = (hashed(bits, np.arange(drawn, drawn + missing)) % np.uint64(total)).astype(np.int64)
+        rows = np.concatenate([rows, np.sort(fresh)])
+        rows.sort(kind="stable")  # Two sorted runs merge in linear time.
+        rows = rows[np.concatenate([[True], rows[1:] != rows[:-1]])]
+        drawn += missing
+    return rows
+
+
+def as_groups(config: Any) -> tuple[Subsampling, ...]:
+    config = plain(config)
+    if config is None:
+        return ()
+    given = config if isinstance(config, list | tuple) else [config]
+    groups = tuple(settings(Subsampling, group, "coordinated_subsampling") for group in given)
+    names = [name for group in groups for name in group.target_keys]
+    if twice := sorted({name for name in names if names.count(name) > 1}):
+        raise DataError(f"coordinated_subsampling: {listing(twice)} is in two groups. A field can be in one.")
+    return groups
+
+
+def check_mask_name(group: Subsampling, fields: Mapping[str, Any]) -> None:
+    if group.if_short == "pad" and group.mask_name in fields:
+        raise DataError(f'the padding mask would replace the field {group.mask_name!r}. Set "mask_key" in its group.')
+
+
+def subsample(fields: dict[str, torch.Tensor], groups: Sequence[Subsampling], key: SampleKey) -> None:
+    """Replace loaded fields by the rows that a reader which subsamples while reading would give."""
+    for number, group in enumerate(groups):
+        for name in group.target_keys:
+            check_field(name, fields, "target key")
+        check_mask_name(group, fields)
+        axes = {name: group.axis_in(name, fields[name].shape) for name in group.target_keys}
+        rows = group.rows(group.total({name: fields[name].shape[axis] for name, axis in axes.items()}), key, number)
+        if isinstance(rows, list):
+            rows = np.concatenate([np.arange(run.start, run.stop) for run in rows])
+        for name, axis in axes.items():
+            picked = fields[name].movedim(axis, 0)[torch.from_numpy(rows)]
+            if group.if_short == "pad":
+                picked = torch.cat([picked, picked.new_zeros((group.n_points - len(rows), *picked.shape[1:]))])
+            fields[name] = picked.movedim(0, axis).contiguous()
+        if group.if_short == "pad":
+            fields[group.mask_name] = torch.arange(group.n_points) < len(rows)

@@ -1,0 +1,1 @@
+"""The tensor shard format and its writer."""

@@ -1,0 +1,125 @@
+"""From loaded samples to the bytes of one shard."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from datapipe.base.errors import DataError, choices, listing
+from datapipe.base.field_names import check_field, name_of, names_of
+from datapipe.base.memory import dtype_name
+from datapipe.base.options import plain
+from datapipe.base.rng import SampleKey
+from datapipe.pipeline.collate import columns
+from datapipe.plan.permutation import permute
+from datapipe.shards.format import shapes_name, values_name
+
+_PRECISIONS = ("float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Encoding:
+    point_groups: tuple[tuple[str, ...], ...]
+    precision: str | Mapping[str, str] | None
+
+    @classmethod
+    def of(cls, shuffle_points: Any, precision: Any) -> "Encoding":
+        points, precision = plain(shuffle_points) or [], plain(precision)
+        if not isinstance(points, list | tuple):
+            raise DataError(f"shuffle_points must list the fields that share their points, not {points!r}.")
+        nested = all(isinstance(group, list) for group in points)
+        groups = tuple(map(names_of, points)) if nested else (names_of(points),)
+        if repeated := [
+            name for name, times in Counter(name for group in groups for name in group).items() if times > 1
+        ]:
+            raise DataError(
+                f"shuffle_points names {listing(repeated)} twice, which would part its rows from the others'. "
+                "List all fields that share their points once, in one group."
+            )
+        if isinstance(precision, dict):
+            return cls(groups, {name_of(key): _precision(value) for key, value in precision.items()})
+        return cls(groups, precision and _precision(precision))
+
+    def encode(self, samples: Sequence[Any], keys: Sequence[SampleKey]) -> tuple[bytes, dict[str, str]]:
+        """The shard's file, and each field's dtype."""
+        from safetensors.torch import save
+
+        table = columns(samples)
+        self._warn_of_fields_left_behind(table)
+        for number, group in enumerate(self.point_groups):
+            _shuffle_points(table, group, [key.bits(f"points {number}") for key in keys])
+        for name in self.precision if isinstance(self.precision, Mapping) else ():
+            check_field(name, table, "precision's key")
+        tensors, dtypes = {}, {}
+        for name in list(table):
+            values = table.pop(name)
+            if not isinstance(values[0], torch.Tensor):
+                raise DataError(f"field {name!r} is not a tensor. Put it in the metadata, or remove it with Purge.")
+            if len({value.shape for value in values}) == 1:
+                joined = torch.stack(values)
+            elif len({value.ndim for value in values}) == 1:
+                joined = torch.cat([value.reshape(-1) for value in values])
+                tensors[shapes_name(name)] = torch.tensor([value.shape for value in values], dtype=torch.int64)
+            else:
+                raise DataError(f"field {name!r} differs between samples in its number of axes.")
+            joined = self._lowered(name, joined.detach())
+            dtypes[name] = dtype_name(joined.dtype)
+            tensors[values_name(name)] = (torch.view_as_real(joined) if joined.is_complex() else joined).contiguous()
+        return save(tensors), dtypes
+
+    def _warn_of_fields_left_behind(self, table: Mapping[str, list[Any]]) -> None:
+        rows = {name: [getattr(value, "shape", ())[:1] for value in values] for name, values in table.items()}
+        shuffled = {name for group in self.point_groups for name in group}
+        for group in self.point_groups:
+            if left := [name for name in rows if name not in shuffled and rows[name] == rows.get(group[0])]:
+                warnings.warn(
+                    f"shuffle_points leaves out {listing(left)}, with as many rows as {group[0]!r}. Add any that "
+                    "lies on the same points, or its rows will no longer match.",
+                    stacklevel=1,
+                )
+
+    def _lowered(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        named = isinstance(self.precision, Mapping)
+        wanted = self.precision.get(name) if isinstance(self.precision, Mapping) else self.precision
+        if wanted and named and not values.is_floating_point():
+            raise DataError(f"precision names {name!r}, which is {values.dtype} and not a float.")
+        if not wanted or not values.is_floating_point() or getattr(torch, wanted).itemsize >= values.dtype.itemsize:
+            return values
+        lowered = values.to(getattr(torch, wanted))
+        if (lost := lowered.isinf() & values.isfinite()).any():
+            raise DataError(
+                f"field {name!r} has the value {values[lost][0].item():g}, which {wanted} can't hold. Normalize it "
+                "first, use bfloat16, or give precision as a dict that leaves it out."
+            )
+        if values.numel() and 0 < max(-values.min(), values.max()) < torch.finfo(lowered.dtype).tiny:
+            warnings.warn(
+                f"field {name!r} is so small throughout a shard that {wanted} loses digits or stores zeros. Normalize "
+                "it first, use bfloat16, or give precision as a dict that leaves it out.",
+                stacklevel=1,
+            )
+        return lowered
+
+
+def _precision(given: Any) -> str:
+    name = dtype_name(given)
+    if name not in _PRECISIONS:
+        raise DataError(f"precision can't be {given!r}. {choices(name, _PRECISIONS, 'Choices')}")
+    return name
+
+
+def _shuffle_points(table: dict[str, list[Any]], group: Sequence[str], bits: Sequence[int]) -> None:
+    for name in group:
+        check_field(name, table, "shuffle_points' key")
+    for row, sample_bits in enumerate(bits):
+        lengths = {name: table[name][row].shape[:1] for name in group}
+        if len(set(lengths.values())) != 1 or not lengths[group[0]]:
+            found = listing(f"{name}: {tuple(table[name][row].shape)}" for name in group)
+            raise DataError(f"the fields of a shuffle_points group must share their first axis ({found}).")
+        (length,) = lengths[group[0]]
+        order = torch.from_numpy(permute(np.arange(length), length, sample_bits))
+        for name in group:
+            table[name][row] = table[name][row][order]

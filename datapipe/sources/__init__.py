@@ -1,0 +1,1 @@
+"""The reader contracts, and readers that are made of other readers."""

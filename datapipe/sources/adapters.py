@@ -1,0 +1,105 @@
+"""Whatever users pass as data, as a reader: paths, and torch's map-style and iterable datasets."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from datapipe.base.errors import DataError
+from datapipe.base.memory import copied
+from datapipe.base.options import is_omegaconf, plain
+from datapipe.base.rng import SampleKey
+from datapipe.sources.base import BaseReader, Sample
+from datapipe.sources.detection import open_reader
+from datapipe.sources.indexed import Reader
+from datapipe.sources.stream import StreamReader
+
+
+def is_path(source: Any) -> bool:
+    if isinstance(source, dict) and source and "_target_" not in source:
+        return all(map(is_path, source.values()))
+    paths = source if isinstance(source, list | tuple) and source else [source]
+    return all(isinstance(path, str | os.PathLike) for path in paths)
+
+
+def as_reader(source: Any) -> Reader | StreamReader:
+    if isinstance(source, Reader | StreamReader):
+        return source
+    if is_omegaconf(source):
+        source = plain(source)
+    if is_path(source):
+        return open_reader(source)
+    if not isinstance(source, Mapping | type):
+        indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+        if indexed and not isinstance(source, torch.utils.data.IterableDataset):
+            return MapDatasetReader(source)
+        if isinstance(source, Iterable) and not isinstance(source, Iterator):
+            return IterableDatasetReader(source)
+    raise DataError(
+        f"A {type(source).__name__} can't be loaded. Pass a Reader, a Dataset, a path, or a torch dataset that has a "
+        "length or can be iterated more than once. A Hydra config must go through hydra.utils.instantiate first."
+    )
+
+
+class _Foreign(BaseReader):
+    """Items keep their own shape, unless they are `(TensorDict, metadata)` pairs already."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__()
+        self.dataset = dataset
+        self.thread_safe = getattr(dataset, "thread_safe", False) is True
+        self._gives_samples = False
+
+    @property
+    def _runs_user_code(self) -> bool:
+        return True
+
+    def _split(self, item: Any) -> tuple[Any, dict[str, Any]]:
+        if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], TensorDict) and isinstance(item[1], dict):
+            self._gives_samples = True
+            return item[0], dict(item[1])
+        return item, {}
+
+    def _for_collate_fn(self, sample: Sample) -> Any:
+        return sample if self._gives_samples else sample[0]
+
+
+class MapDatasetReader(_Foreign, Reader):
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def _load_sample(self, index: int) -> Any:
+        return self._split(self.dataset[index])[0]
+
+    def _assemble_keyed(self, key: SampleKey) -> Sample:
+        data, metadata = self._split(copied(self.dataset[key.sample]))
+        return data, metadata | {"index": key.sample}
+
+    def _origin_of(self, index: int) -> str:
+        return type(self.dataset).__name__
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+
+
+class IterableDatasetReader(_Foreign, StreamReader):
+    def _iter_samples(self) -> Iterator[Any]:
+        # The loader takes each worker's share. A dataset that saw the worker's number would take a share of that.
+        worker = torch.utils.data._utils.worker
+        items = None
+        while True:
+            info, worker._worker_info = worker._worker_info, None
+            try:
+                items = iter(self.dataset) if items is None else items
+                item = next(items)
+            except StopIteration:
+                return
+            finally:
+                worker._worker_info = info
+            yield item
+
+    def _decode_item(self, item: Any, key: SampleKey) -> Any:
+        return self._split(item)

@@ -1,0 +1,106 @@
+"""Which reader a path needs, going by what the registered readers say about their files."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from datapipe.base.errors import DataError, listing
+from datapipe.base.options import plain
+from datapipe.base.registry import registered, resolve
+from datapipe.sources.base import BaseReader
+from datapipe.storage.discovery import find_files, has_marker
+from datapipe.storage.location import Location
+
+_DEFAULTS = {"fields": None, "file_pattern": None, "sample_axis": "auto", "time_window": None}
+_LOOSE_FILES = "files"
+"""The reader of images, audio and the like, which gets what no other claims."""
+
+
+def open_reader(path: Any, *, format: str | None = None, **options: Any) -> Any:
+    """Open `path` with the reader for its format, which is told by extension or else by signature.
+
+    Args:
+        path: As for the readers: a file or store, a folder, a pattern, a list, a dict of these or a URL.
+        format: A registered name such as "hdf5", or a dotted class name, where the format should not be guessed.
+        **options: For the reader.
+    """
+    path = plain(path)
+    # A config lists these so that they can be overridden, and not every reader has them.
+    options = {name: value for name, value in options.items() if not _is_default(name, value)}
+    if format is not None:
+        return resolve("readers", format)(path, **options)
+    first = next(iter(path.values()), None) if isinstance(path, dict) else path
+    return reader_class(first, options.get("file_pattern"), options.get("storage_options"))(path, **options)
+
+
+def _is_default(name: str, value: Any) -> bool:
+    return name in _DEFAULTS and isinstance(value, str | None) and value == _DEFAULTS[name]
+
+
+def reader_class(
+    path: Any, file_pattern: str | None, storage_options: Mapping[str, Any] | None, prefer: Any = None
+) -> Any:
+    kinds = _usable_readers()
+    loose = kinds.pop(_LOOSE_FILES, None)
+    classes = [*([prefer] if prefer else []), *kinds.values()]
+    markers = list(dict.fromkeys(marker for kind in classes for marker in kind.markers))
+    first = path[0] if isinstance(path, list | tuple) and path else path
+    locations, single = find_files(first, (), markers, file_pattern, storage_options)
+    if len(locations) > 1 or not single:
+        if found := {kind for location in locations if (kind := _by_extension(location, classes))}:
+            if len(found) > 1 and prefer not in found:
+                names = listing(sorted(kind.__name__ for kind in found))
+                raise DataError(f"{locations[0]} lies among files for {names}. Choose some with file_pattern.")
+            return prefer if prefer in found else found.pop()
+    elif locations[0].kind() == "file" and (kind := _by_extension(locations[0], classes)):
+        return kind
+    for location in locations[:8]:
+        if kind := _by_content(location, classes):
+            return kind
+    for folder in [location for location in locations[:8] if location.kind() == "folder"]:
+        if inner := next((child for child, _ in folder.children() if _by_extension(child, classes)), None):
+            raise DataError(
+                f"{inner} lies in a subfolder. If each such file is a sample, pass a file_pattern such as "
+                f"'*/{inner.name}'. If a folder's files make one sample, pass a dict of patterns as path. If the "
+                'folders are classes, pass format="files".'
+            )
+    if loose is not None and (
+        any(_by_extension(location, [loose]) for location in locations)
+        or any(location.kind() == "folder" for location in locations[:8])
+    ):
+        return loose
+    known = listing((extension for kind in classes for extension in kind.extensions), 40)
+    raise DataError(
+        f"{locations[0]}: no reader knows this format. Known extensions: {known}. "
+        "Name the reader with format=, choose other files with file_pattern, or write a Reader."
+    )
+
+
+def _usable_readers() -> dict[str, Any]:
+    """A broken plugin must not take the other formats with it."""
+    kinds = {}
+    for name in registered("readers"):
+        try:
+            kind = resolve("readers", name)
+            if not (isinstance(kind, type) and issubclass(kind, BaseReader)):
+                raise DataError(f"{name!r} is not a subclass of Reader or StreamReader.")
+            kinds[name] = kind
+        except DataError as error:
+            warnings.warn(f"{error} Its files can't be opened until it is repaired or uninstalled.", stacklevel=2)
+    return kinds
+
+
+def _by_extension(location: Location, classes: list[Any]) -> Any:
+    name = location.name.lower()
+    return next((kind for kind in classes if name.endswith(kind.extensions)), None)
+
+
+def _by_content(location: Location, classes: list[Any]) -> Any:
+    if location.kind() == "folder":
+        return next((kind for kind in classes if has_marker(location, kind.markers)), None)
+    blob = location.blob()
+    head = blob.head(4096)
+    blob.close()
+    # HDF5 may start after a user block, so a signature at the very start counts first.
+    offsets = (0, 512, 1024, 2048)
+    return next((kind for at in offsets for kind in classes if head[at:].startswith(kind.signatures)), None)

@@ -1,0 +1,151 @@
+"""What a DataSpec keeps between runs: statistics and shards, each named after what it was made from."""
+
+import logging
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from datapipe.base.errors import DataError
+from datapipe.base.field_names import flatten
+from datapipe.base.ranks import from_all_ranks, joined_ranks, launched_world_size, sharing_ranks
+from datapipe.pipeline.dataset import Dataset
+from datapipe.selection.subsampling import as_groups, subsample
+from datapipe.shards.format import INDEX_NAME, VERSION
+from datapipe.shards.writer import write_shards
+from datapipe.sources.detection import open_reader
+from datapipe.sources.indexed import Reader
+from datapipe.sources.splitting import Subset
+from datapipe.spec.digest import digest
+from datapipe.spec.identity import SplitSource, contents, files, fixed_transforms, identity, probes
+from datapipe.stats.compute import compute_stats
+from datapipe.stats_file import Stats
+
+_log = logging.getLogger("datapipe")
+_FREEZE = "Leave out materialize, or set materialize.freeze_draws to use one draw in every epoch."
+
+
+def _lock(target: Path) -> filelock.FileLock:
+    """The system frees it if its holder dies, so waiting needs no time limit."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(target.with_name(f".{target.name}.lock"))
+
+
+def _leads(sharing: int) -> bool:
+    return sharing == 1 or sharing_ranks()[0] == 0
+
+
+def _workers(spec: Any, reader: Any) -> int | None:
+    return spec.loader.num_workers if isinstance(reader, Reader) else None
+
+
+def statistics(spec: Any, source: SplitSource, sharing: int) -> Stats:
+    """The statistics of `source`. Among ranks, only the first looks at the disk, so all take the same path."""
+    wanted, leads = spec.normalize, _leads(sharing)
+    with ExitStack() as held:
+
+        def look() -> tuple[Path | None, Stats | None]:
+            if wanted.stats_file is not None:
+                return None, Stats.load(wanted.stats_file)
+            if (file := _stats_file(spec, source)) is None:
+                return None, None
+            with suppress(OSError):  # A read-only cache can still be read.
+                held.enter_context(_lock(file))
+            with suppress(DataError):  # It is missing or damaged.
+                return file, Stats.load(file)
+            return file, None
+
+        file, stats = from_all_ranks(lambda: look() if leads else (None, None), sharing)[0]
+        if stats is not None:
+            return stats
+        _log.info("Measuring the statistics of the training split.")
+        stats = compute_stats(
+            Dataset(source.reader, transforms=source.transforms, pin_memory=False),
+            wanted.input_keys,
+            channel_axis=wanted.channel_axis,
+            masks=wanted.masks,
+            distributed=sharing > 1,
+            num_workers=_workers(spec, source.reader),
+            seed=spec.seed,
+        )
+        if leads and file is not None:
+            try:
+                stats.save(file)
+            except DataError as error:
+                _log.warning("The statistics are not kept, so the next run measures them again. %s", error)
+        return stats
+
+
+def _stats_file(spec: Any, source: SplitSource) -> Path | None:
+    wanted = spec.normalize
+    folder: str | Path | None = wanted.cache_dir or spec.materialize.path
+    if folder is None:
+        known = files(source.reader, source.config)
+        if not known or any(location.remote for location in known):
+            return None  # A change could go unnoticed, so keeping them is left for the user to ask for.
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "datapipe", "stats")
+    made_from = identity(source, source.reader, len(source.transforms))
+    name = digest([made_from, wanted.input_keys, wanted.channel_axis, wanted.masks, spec.seed])
+    return Path(folder).expanduser().absolute() / f"stats-{name}.json"
+
+
+def materialized(spec: Any, name: str, source: SplitSource, sharing: int) -> tuple[Any, list[Any]]:
+    """A reader of this split's shards, written if need be, and the transforms that are still to be run on it."""
+    wanted = spec.materialize
+    writers = sharing if wanted.distributed else 1
+    if wanted.distributed and launched_world_size() > 1 and joined_ranks() is None:
+        raise DataError("materialize.distributed needs torch.distributed. Initialise it before building the spec.")
+    options: dict[str, Any] = {
+        "samples_per_shard": wanted.samples_per_shard,
+        "shuffle": wanted.shuffle and name == "train",
+        "precision": wanted.precision,
+        "metadata": wanted.metadata,
+        "seed": spec.seed,
+    }
+    with ExitStack() as held:
+
+        def look() -> tuple[Path, int, bool]:
+            count = _stored_transforms(source, wanted.freeze_draws)
+            key = digest([identity(source, source.whole, count), options, VERSION])
+            folder = Path(str(wanted.path)).expanduser().absolute() / f"{name}-{key}"
+            if not (folder / INDEX_NAME).exists():
+                held.enter_context(_lock(folder))
+            return folder, count, (folder / INDEX_NAME).exists()
+
+        # Unless the ranks write together they never wait in a collective, which could time out, but at the lock.
+        found = from_all_ranks(lambda: look() if _leads(writers) else None, writers)[0]
+        assert found is not None
+        folder, count, ready = found
+        if not ready:
+            _log.info("Writing the %s split to %s.", name, folder)
+            stored = Dataset(source.whole, transforms=source.transforms[:count], pin_memory=False)
+            write_shards(stored, folder, num_workers=_workers(spec, source.whole), distributed=writers > 1, **options)
+    source.whole._release_handles()
+    groups = None if source.whole is source.reader else source.config["coordinated_subsampling"]
+    reader = open_reader(folder, format="shards", coordinated_subsampling=groups, pin_memory=source.reader.pin_memory)
+    return reader, source.transforms[count:]
+
+
+def _stored_transforms(source: SplitSource, freeze_draws: bool) -> int:
+    """How many transforms can run before storing. It refuses a reader whose randomness storing would end."""
+    if not freeze_draws and len({contents(probes(source.whole, epoch)) for epoch in range(4)}) > 1:
+        raise DataError(
+            "The reader gives other values in each epoch, as with a random crop or with subsampling that was set "
+            f"outside the spec, and shards would hold just one draw. {_FREEZE}"
+        )
+    if source.whole is source.reader:
+        return fixed_transforms(source.reader, source.transforms)
+    samples = [(flatten(data), key) for data, key in probes(source.whole)]
+    with suppress(DataError):
+        for fields, key in samples:
+            # A split draws by a sample's number in the whole source.
+            inner = source.whole._inner(key) if isinstance(source.whole, Subset) else key
+            subsample(fields, as_groups(source.config["coordinated_subsampling"]), inner)
+        if contents(samples) == contents(probes(source.reader)):
+            return 0  # The transforms must see the points that were drawn.
+    raise DataError(
+        "coordinated_subsampling can't be redone on the stored samples, as under a time window or with a named axis. "
+        + _FREEZE
+    )

@@ -1,0 +1,108 @@
+"""Typed descriptions of a data set and of how it is loaded. They are also Hydra structured configs."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+
+from datapipe.base.errors import DataError
+from datapipe.base.options import check_names, one_of, settings
+from datapipe.spec.base import Spec
+from datapipe.spec.build import SPLITS, Loaders, Splits, is_config
+from datapipe.spec.sections import LoaderSpec, MaterializeSpec, NormalizeSpec, TrainingSpec
+
+
+@dataclass
+class DataSpec(Spec):
+    """A data set's splits, and the work done on them in the order of the attributes here.
+
+    Attributes:
+        source: A path as for `open_reader`, a reader's `_target_` config, a reader or a torch dataset.
+        format: For a path, the reader's registered or dotted name. The default is to tell it from the files.
+        reader_options: The reader's arguments, for every source that is a path or a config.
+        val_source: Like `test_source`: that split's own data, in place of a share of `source`.
+        splits: The shares or time ranges of "train", "val" and "test", as for `split`. The default is all for training.
+        seed: Fixes the split, the statistics, the stored order and the points of validation and test.
+        transforms: For the samples of every split. Like the other three lists, it holds callables or their configs.
+        train_transforms: Augmentation. The statistics are measured without it.
+    """
+
+    source: Any
+    _: KW_ONLY
+    format: str | None = None
+    reader_options: dict[str, Any] = field(default_factory=dict)
+    val_source: Any = None
+    test_source: Any = None
+    splits: dict[str, Any] = field(default_factory=dict)
+    split_by: str = "auto"
+    seed: int = 0
+    transforms: Any = None
+    materialize: MaterializeSpec = field(default_factory=MaterializeSpec)
+    train_transforms: Any = None
+    normalize: NormalizeSpec = field(default_factory=NormalizeSpec)
+    batch_transforms: Any = None
+    train_batch_transforms: Any = None
+    loader: LoaderSpec = field(default_factory=LoaderSpec)
+
+    def _check(self) -> None:
+        for name, kind in [("materialize", MaterializeSpec), ("normalize", NormalizeSpec), ("loader", LoaderSpec)]:
+            given = {} if getattr(self, name) is None else getattr(self, name)
+            setattr(self, name, settings(kind, vars(given) if isinstance(given, kind) else given, name))
+        for name in ("source", "val_source", "test_source"):
+            source = getattr(self, name)
+            if isinstance(source, int | float) or source in ("", [], {}) or (name == "source" and source is None):
+                raise DataError(f"{name} must be a path, a reader or a config with a _target_, not {source!r}.")
+        if isinstance(self.source, dict) and self.source.keys() <= set(SPLITS):
+            raise DataError("source is one data set. Give the other splits' files as val_source and test_source.")
+        self._optional(str, "a reader's name", "format")
+        self._optional(dict, "a dict", "reader_options", "splits")
+        self.reader_options, self.splits = self.reader_options or {}, self.splits or {}
+        self._integers(0, "seed")
+        check_names("splits", self.splits, SPLITS)
+        for name, share in self.splits.items():
+            if not isinstance(share, int | float | list) or isinstance(share, bool):
+                raise DataError(f"splits.{name} must be a share such as 0.1, or a range of time steps, not {share!r}.")
+            if getattr(self, f"{name}_source", None) is not None:
+                raise DataError(f"splits.{name} and {name}_source both give that split. Leave one out.")
+        if self.splits and "train" not in self.splits:
+            raise DataError('splits needs a "train" entry.')
+        if one_of("split_by", self.split_by, ("auto", "trajectory", "file", "time")) != "auto" and not self.splits:
+            raise DataError("split_by has no effect without splits. Set both, or neither.")
+        for name in ("transforms", "train_transforms", "batch_transforms", "train_batch_transforms"):
+            _check_transforms(getattr(self, name), name)
+
+    def build(
+        self,
+        training: TrainingSpec | Mapping[str, Any] | None = None,
+        *,
+        step: Callable[[Any], Any] | None = None,
+        restore: Iterable[Any] = (),
+        rank: int | None = None,
+        world_size: int | None = None,
+        distributed: bool = True,
+    ) -> Loaders:
+        """Open and split the data, write or find the shards and the statistics, and make the loaders.
+
+        Args:
+            step: Like `restore`, for `find_batch_size`, where the batch size is "auto".
+            rank: Like `world_size`, as for `DataLoader`.
+            distributed: Where `torch.distributed` is initialised, all ranks must make this call, unless this is False.
+        """
+        spec, training = self.from_config(self), TrainingSpec.from_config(training or {})
+        if spec.loader.batch_size is None and training.batch_size == "auto" and step is None:
+            raise DataError('batch_size "auto" needs the training step to try. Pass step to build, or set a size.')
+        splits = Splits(spec, rank, world_size, distributed)
+        return splits.loaders(splits.batch_size(training, step, restore))
+
+
+def _check_transforms(given: Any, place: str) -> None:
+    if isinstance(given, list | dict) and not is_config(given):
+        for key, item in given.items() if isinstance(given, dict) else enumerate(given):
+            _check_transforms(item, f"{place}.{key}")
+    elif not (given is None or is_config(given) or callable(given)):
+        raise DataError(f"{place} must be a transform, or a config with a _target_, not {given!r}.")
+
+
+for _name, _node in [("data_spec", DataSpec), ("loader_spec", LoaderSpec), ("training_spec", TrainingSpec)]:
+    ConfigStore.instance().store(group="datapipe_schema", name=_name, node=_node, provider="datapipe")

@@ -1,0 +1,110 @@
+"""Telling whether a source or a transform has changed since an earlier run, and whether it is random."""
+
+import itertools
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from datapipe.base.field_names import flatten
+from datapipe.base.rng import SampleKey, Scope, globals_restored, seed_globals
+from datapipe.selection.subsampling import evenly_spaced
+from datapipe.sources.adapters import is_path
+from datapipe.sources.indexed import Reader
+from datapipe.sources.stream import Share
+from datapipe.spec.digest import digest, generators_in
+from datapipe.storage.discovery import locate
+from datapipe.storage.fingerprint import fingerprint
+from datapipe.storage.location import Location
+from datapipe.transforms.base import Compose, Stage
+
+_PROBES = 3
+
+
+class SplitSource(NamedTuple):
+    """One split before anything is stored. `whole` is `reader` without its subsampling, where that is to be redone."""
+
+    reader: Any
+    whole: Any
+    config: dict[str, Any]
+    transforms: list[Callable[[Any], Any]]
+    recipes: list[str]
+    """The digest of each transform."""
+
+
+def probes(reader: Any, epoch: int = 0) -> list[tuple[Any, SampleKey]]:
+    """The first, middle and last samples, or a stream's first few, with their keys."""
+    with globals_restored():
+        seed_globals(epoch)
+        if not isinstance(reader, Reader):
+            items = itertools.islice(reader._keyed_items(Share(number=epoch), shuffle=False), _PROBES)
+            return [(reader._sample_keyed(item, key)[0], key) for item, key in items]
+        found = []
+        for key in (SampleKey(0, epoch, index) for index in evenly_spaced(len(reader), _PROBES)):
+            try:
+                found.append((reader._read_keyed(key)[0], key))
+            except Exception as error:
+                raise reader._sample_failure(key.sample, error) from error
+        return found
+
+
+def contents(samples: Sequence[tuple[Any, SampleKey]]) -> str:
+    return digest([sorted(flatten(data).items()) if isinstance(data, Mapping) else data for data, _ in samples])
+
+
+def files(reader: Any, config: Mapping[str, Any]) -> Sequence[Location]:
+    """The reader's files. A custom reader does not tell, so its `path` stands for them."""
+    if reader._source_locations or not is_path(path := config.get("path")) or isinstance(path, dict):
+        return reader._source_locations
+    given = [locate(item, config.get("storage_options")) for item in (path if isinstance(path, list) else [path])]
+    return [location for location in given if location.remote or location.kind() is not None]
+
+
+def identity(source: SplitSource, reader: Any, count: int) -> str:
+    """A digest of what `reader` gives after the first `count` transforms."""
+    # Credentials change, and the data does not. Subsampling that is redone afterwards is not stored.
+    unused = ["storage_options", *(["coordinated_subsampling"] if reader is not source.reader else [])]
+    config = {name: value for name, value in sorted(source.config.items()) if name not in unused}
+    inner = getattr(reader, "reader", reader)
+    chosen = (len(reader), getattr(reader, "indices", None)) if isinstance(reader, Reader) else None
+    samples = probes(reader)
+    seen = [contents(samples)]
+    if (stage := Stage(source.transforms[:count], 0)).runs_user_code:
+        # Users' code may depend on globals, helpers and files, whose changes only its results show.
+        with globals_restored():
+            seen.append(contents([(stage(data, [key], seed=True), key) for data, key in samples]))
+    stamp = fingerprint(files(reader, source.config))
+    return digest([config, type(getattr(inner, "dataset", inner)), chosen, stamp, source.recipes[:count], seen])
+
+
+def fixed_transforms(reader: Any, transforms: Sequence[Callable[[Any], Any]]) -> int:
+    """How many transforms come before the first that touches a generator, or that does not repeat its result."""
+    first, second = probes(reader), probes(reader)
+    with globals_restored():
+        for count, transform in enumerate(transforms):
+            own = generators_in(transform)
+            for samples in (first, second):
+                for place, (data, key) in enumerate(samples):
+                    before = _states(own)
+                    with Scope([key], "probe") as scope:
+                        samples[place] = Compose([transform])(data), key
+                    if scope._generators or _states(own) != before:
+                        return count
+            if contents(first) != contents(second):
+                return count
+    return len(transforms)
+
+
+def _states(generators: list[Any]) -> str:
+    """A digest of where these generators and the global ones have got to."""
+
+    def state(generator: Any) -> Any:
+        if isinstance(generator, np.random.Generator):
+            return generator.bit_generator.state
+        if isinstance(generator, random.SystemRandom):
+            return generator.random()  # It has no state, so holding one counts as drawing.
+        return hash(generator.getstate()[1]) if hasattr(generator, "getstate") else generator.get_state()
+
+    return digest([state(generator) for generator in (random, np.random, torch.default_generator, *generators)])

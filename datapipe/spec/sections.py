@@ -1,0 +1,151 @@
+"""The sections of a DataSpec, and the training settings beside it."""
+
+import inspect
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from datapipe.backends import Backend
+from datapipe.backends.choice import choose_backend
+from datapipe.base.errors import DataError
+from datapipe.base.field_names import names_of
+from datapipe.base.options import flag, one_of
+from datapipe.base.registry import registered
+from datapipe.loader.batch_size import check_margin
+from datapipe.plan.order import as_order
+from datapipe.shards.encoding import Encoding
+from datapipe.spec.base import SCALARS, Spec
+from datapipe.spec.build import is_config
+
+
+@dataclass
+class TrainingSpec(Spec):
+    """The batch size of each rank, where `LoaderSpec` gives none. "auto" runs `find_batch_size` with the other two."""
+
+    batch_size: int | str = 64
+    max_batch_size: int = 4096
+    margin: float = 0.1
+
+    def _check(self) -> None:
+        if isinstance(self.batch_size, str) and self.batch_size != "auto":
+            raise DataError(f'batch_size must be an integer or "auto", not {self.batch_size!r}.')
+        self._integers(1, "max_batch_size", *([] if self.batch_size == "auto" else ["batch_size"]))
+        self.margin = check_margin(self.margin)
+
+
+@dataclass
+class LoaderSpec(Spec):
+    """The options of `DataLoader`. Those from `shuffle` on are for training alone.
+
+    Attributes:
+        batch_size: None takes `TrainingSpec.batch_size`.
+        eval_batch_size: For validation and test. None takes training's.
+        collate_fn: A callable, or its `_target_` config.
+    """
+
+    backend: Any = "auto"
+    batch_size: int | None = None
+    num_workers: int | None = None
+    _: KW_ONLY
+    eval_batch_size: int | None = None
+    prefetch_factor: int = 2
+    timeout: float | None = None
+    device: str | None = None
+    pin_memory: bool | None = None
+    collate_fn: Any = None
+    collate_metadata: bool = False
+    mask_key: str | None = "mask"
+    shuffle: Any = True
+    seed: int = 0
+    drop_last: bool = False
+    steps_per_epoch: int | None = None
+    on_error: str = "raise"
+    max_failures: int = 100
+
+    def _check(self) -> None:
+        self._integers(1, "batch_size", "eval_batch_size", "steps_per_epoch", optional=True)
+        self._integers(0, "num_workers", optional=True)
+        self._integers(1, "prefetch_factor")
+        self._integers(0, "seed", "max_failures")
+        self._optional(str, "a name", "device", "mask_key")
+        self._optional(int | float, "a number of seconds", "timeout")
+        for name in ("collate_metadata", "drop_last", *([] if self.pin_memory is None else ["pin_memory"])):
+            flag(name, getattr(self, name))
+        one_of("on_error", self.on_error, ("raise", "replace"))
+        if not (self.collate_fn is None or callable(self.collate_fn) or is_config(self.collate_fn)):
+            raise DataError(f"collate_fn must be a callable or a config with a _target_, not {self.collate_fn!r}.")
+        if not (isinstance(self.shuffle, bool) or is_config(self.shuffle)):
+            as_order(self.shuffle)
+        if isinstance(self.backend, Backend):
+            self.backend = _named(self.backend)
+        if self.backend not in ("auto", {"name": "auto"}) and not is_config(self.backend):
+            if isinstance(self.backend, dict) and self.backend.get("name") == "auto":
+                raise DataError('backend "auto" takes no options. Name the backend that they are for.')
+            choose_backend(self.backend, None)  # type: ignore[arg-type]  # Only "auto" looks at the reader.
+
+
+def _named(backend: Backend) -> Any:
+    """The dict that makes an equal backend, or else the backend itself."""
+    kind = type(backend)
+    path, options = f"{kind.__module__}:{kind.__qualname__}", inspect.signature(kind).parameters
+    if "<locals>" in path or not all(type(getattr(backend, name, ...)) in SCALARS for name in options):
+        return backend
+    name = next((name for name, target in registered("backends").items() if target == path), path.replace(":", "."))
+    return {"name": name} | {option: getattr(backend, option) for option in options}
+
+
+@dataclass
+class NormalizeSpec(Spec):
+    """Scale `input_keys` in every split by the training split's statistics. With no keys, nothing is scaled.
+
+    Attributes:
+        channel_axis: As for `compute_stats`, like `masks`.
+        stats_file: Statistics to use as they are, in place of measuring.
+        cache_dir: Where measured statistics are kept. The default is beside the shards, or else the user's cache.
+    """
+
+    input_keys: list[str] = field(default_factory=list)
+    method: str = "mean_std"
+    channel_axis: Any = None
+    masks: Any = None
+    stats_file: str | None = None
+    cache_dir: str | None = None
+
+    def _check(self) -> None:
+        self.input_keys = list(names_of(self.input_keys, "input_keys"))
+        one_of("method", self.method, ("mean_std", "min_max"))
+        self._optional(int | dict, "an axis number, or a dict of them by key", "channel_axis")
+        self._optional(dict, "a dict from keys to the fields that mask them", "masks")
+        self._optional(str, "a path", "stats_file", "cache_dir")
+        self._needs("input_keys")
+        for name in ("channel_axis", "masks", "cache_dir"):
+            if self.stats_file is not None and getattr(self, name) is not None:
+                raise DataError(f"{name} has no effect with stats_file, since nothing is measured. Leave one out.")
+
+
+@dataclass
+class MaterializeSpec(Spec):
+    """Write each split as tensor shards under the local folder `path`, and load those. With no path, none are written.
+
+    Attributes:
+        shuffle: Store the training samples in a random order. The other options are those of `write_shards`.
+        freeze_draws: Store one draw of a reader's subsampling, crop or other randomness, for use in every epoch.
+        distributed: Share the writing among the ranks, which must all see the same folder.
+    """
+
+    path: str | None = None
+    samples_per_shard: int | None = None
+    shuffle: bool = False
+    precision: Any = None
+    metadata: bool = True
+    freeze_draws: bool = False
+    distributed: bool = False
+
+    def _check(self) -> None:
+        self._optional(str, "a folder", "path")
+        if self.path is not None and (not self.path or "://" in self.path):
+            raise DataError("path must be a local folder.")
+        self._integers(1, "samples_per_shard", optional=True)
+        for name in ("shuffle", "metadata", "freeze_draws", "distributed"):
+            flag(name, getattr(self, name))
+        Encoding.of((), self.precision)
+        self._needs("path")

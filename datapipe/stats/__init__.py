@@ -1,0 +1,1 @@
+"""One pass over the data for means, deviations and ranges."""

@@ -1,0 +1,1 @@
+"""The decoding that loose files, tars and MDS shards share."""

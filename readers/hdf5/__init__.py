@@ -1,0 +1,5 @@
+"""HDF5 files."""
+
+from datapipe.readers.hdf5.reader import HDF5Reader
+
+__all__ = ["HDF5Reader"]

@@ -1,0 +1,5 @@
+"""MATLAB files."""
+
+from datapipe.readers.mat.reader import MatReader
+
+__all__ = ["MatReader"]

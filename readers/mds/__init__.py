@@ -1,0 +1,5 @@
+"""MosaicML Streaming data sets."""
+
+from datapipe.readers.mds.reader import MDSReader
+
+__all__ = ["MDSReader"]

@@ -1,0 +1,5 @@
+"""NetCDF files."""
+
+from datapipe.readers.netcdf.reader import NetCDFReader
+
+__all__ = ["NetCDFReader"]

@@ -1,0 +1,5 @@
+"""Tensor shards."""
+
+from datapipe.readers.shards.reader import TensorShardsReader
+
+__all__ = ["TensorShardsReader"]

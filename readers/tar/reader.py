@@ -1,0 +1,200 @@
+"""WebDataset shards: tar files in which adjacent members with one key make a sample."""
+
+import bisect
+import contextlib
+import inspect
+import itertools
+import operator
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from datapipe.base.errors import DataError
+from datapipe.base.limits import check_decoded_size
+from datapipe.readers.encoded.reader import Decoder, EncodedReader, Member, check_options
+from datapipe.readers.tar.format import BLOCK, COMPRESSED, Fields, decompressor
+from datapipe.readers.tar.index import Entry, identity, index_folder, index_of
+from datapipe.readers.tar.stream import TarStreamReader
+from datapipe.selection.crops import Crop
+from datapipe.sources.base import Metadata
+from datapipe.sources.stream import StreamReader
+from datapipe.storage.discovery import find_files
+from datapipe.storage.location import Blob, Location
+
+_GAP_WORTH_READING = 4096
+_REMOTE_SCANS = 8
+
+
+class TarReader(EncodedReader):
+    """Reads WebDataset shards. For compressed ones the call gives a `StreamReader`, which takes `shuffle_buffer`.
+
+    Args:
+        path: A file, a folder, a glob, a brace range, a list or a URL.
+        fields: The extensions to load, or a dict from field names to them. "jpg;png" takes the first that is there.
+        file_pattern: A glob that chooses among a folder's files.
+        crop: The size of a random patch of each image and video, or a `Crop`. Smaller pictures are enlarged to fit.
+        resize: The length of the shorter side, or (height, width). It comes before the crop.
+        color: "rgb" (the default), "gray", "keep" or "labels", or a dict of these by field.
+        sequence_length: The number of frames to take from each video. The default is all.
+        frame_stride: The distance between those frames.
+        clip: Where they start: "random", "center" or "first".
+        raw: Fields to leave undecoded, as uint8.
+        index_dir: Where indexes are kept. The default is datapipe/tar-index in the user's cache folder.
+        storage_options: For fsspec, when `path` is a URL.
+        **reader_options: As for `Reader`.
+    """
+
+    extensions = (".tar", *COMPRESSED)
+    _tars: list[Location]
+
+    def __new__(cls, path: Any = None, *args: Any, **options: Any) -> Any:
+        reader = super().__new__(cls)
+        if path is None or cls is not TarReader:  # Unpickling, or a subclass with arguments of its own.
+            return reader
+        reader._tars = _find(path, options.get("file_pattern"), options.get("storage_options"))
+        if args or not _compressed(reader._tars):
+            return reader
+        check_options(cls, options, StreamReader)
+        if options.get("index_dir") is not None:
+            raise DataError(f"{reader._tars[0]}: a compressed tar has no index. Leave out index_dir.")
+        decoding = {name: options.pop(name) for name in inspect.signature(Decoder).parameters if name in options}
+        fields, *_ = (options.pop(name, None) for name in ("fields", "file_pattern", "storage_options", "index_dir"))
+        return TarStreamReader(reader._tars, fields, decoding, **options)
+
+    def __init__(
+        self,
+        path: Any,
+        *,
+        fields: Sequence[str] | Mapping[str, str] | None = None,
+        file_pattern: str | None = None,
+        crop: int | Sequence[int] | Crop | Mapping[str, Any] | None = None,
+        resize: int | Sequence[int] | None = None,
+        color: str | Mapping[str, str] | None = None,
+        sequence_length: int | None = None,
+        frame_stride: int = 1,
+        clip: str = "random",
+        raw: Sequence[str] = (),
+        index_dir: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        **reader_options: Any,
+    ) -> None:
+        check_options(TarReader, reader_options)
+        super().__init__(**reader_options)
+        self._fields = Fields(fields)
+        if "_tars" not in vars(self):
+            self._tars = _find(path, file_pattern, storage_options)
+            if _compressed(self._tars):
+                raise DataError(f"{self._tars[0]}: a subclass of TarReader needs uncompressed tars.")
+        first = self._tars[0]
+        with ThreadPoolExecutor(_REMOTE_SCANS if first.remote else 1) as pool:
+            self._indexes = list(pool.map(index_of, self._tars, itertools.repeat(index_folder(index_dir))))
+        self._starts = [0, *itertools.accumulate(index.size for index in self._indexes)]
+        if not len(self):
+            raise DataError(f"{first}: there are no samples. Members must be named like 0001.jpg and 0001.cls.")
+        if noted := next((shard for shard in zip(self._tars, self._indexes, strict=True) if shard[1].notes), None):
+            warnings.warn(f"{noted[0]}: {' Also, '.join(noted[1].notes)}", stacklevel=2)
+        extensions = dict.fromkeys(extension for index in self._indexes for extension in index.extensions)
+        self._decoder = Decoder(
+            self._fields.kinds(extensions, first),
+            crop=crop,
+            resize=resize,
+            color=color,
+            sequence_length=sequence_length,
+            frame_stride=frame_stride,
+            clip=clip,
+            raw=raw,
+        )
+        self._blobs: dict[int, Blob] = {}
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_blobs": {}}
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        shard = bisect.bisect_right(self._starts, index) - 1
+        return shard, index - self._starts[shard]
+
+    def _members(self, indices: Sequence[int]) -> list[dict[str, Member]]:
+        wanted: defaultdict[int, dict[Entry, str]] = defaultdict(dict)
+        plans = []
+        for shard, sample in map(self._locate, indices):
+            key, entries = self._indexes[shard].key(sample), self._indexes[shard].entries(sample)
+            chosen = self._fields.choose(key, entries)
+            plan = {name: (entries[end], end, f"{key}.{end}") for name, end in chosen.items()}
+            wanted[shard].update((entry, member) for entry, _, member in plan.values())
+            plans.append((shard, plan))
+        found = {shard: self._read_shard(shard, entries) for shard, entries in wanted.items()}
+        return [
+            {name: Member(found[shard][entry], end, member) for name, (entry, end, member) in plan.items()}
+            for shard, plan in plans
+        ]
+
+    def _read_shard(self, shard: int, wanted: Mapping[Entry, str]) -> dict[Entry, memoryview]:
+        """Members' bytes, in one request. Each comes with its header, which shows that the index still fits."""
+        location = self._tars[shard]
+        blob = self._blobs.get(shard) or self._blobs.setdefault(shard, location.blob())
+        # Without this, which samples fail would depend on whether the file happened to be open.
+        if not location.remote and identity(blob) != self._indexes[shard].identity:
+            raise _changed(location)
+        if largest := max(wanted, key=operator.attrgetter("size"), default=None):
+            check_decoded_size(largest.size, f"member {wanted[largest]!r}")
+        runs: list[list[Entry]] = []
+        for entry in sorted(wanted):
+            if not runs or entry.offset - runs[-1][-1].offset - runs[-1][-1].size > _GAP_WORTH_READING:
+                runs.append([])
+            runs[-1].append(entry)
+        pieces = blob.read_many([(run[0].offset - BLOCK, run[-1].offset + run[-1].size) for run in runs])
+        found = {}
+        for run, data in zip(runs, pieces, strict=True):
+            piece = memoryview(data)
+            for entry in run:
+                start = entry.offset - run[0].offset
+                if not entry.follows(piece[start : start + BLOCK]):
+                    raise _changed(location)
+                found[entry] = piece[start + BLOCK : start + BLOCK + entry.size]
+        return found
+
+    def _describe(self, index: int) -> Metadata:
+        shard, sample = self._locate(index)
+        location, key = self._tars[shard], self._indexes[shard].key(sample)
+        return {"__key__": key, **location.metadata()}
+
+    @property
+    def _block_sizes(self) -> np.ndarray:
+        sizes = np.diff(self._starts)
+        return sizes[sizes > 0]
+
+    @property
+    def _source_locations(self) -> list[Location]:
+        return self._tars
+
+    def _origin_of(self, index: int) -> str:
+        return str(self._tars[self._locate(index)[0]])
+
+    def _release_handles(self) -> None:
+        for blob in list(self._blobs.values()):
+            blob.close()
+
+
+def _find(path: Any, file_pattern: str | None, storage_options: Mapping[str, Any] | None) -> list[Location]:
+    return find_files(path, TarReader.extensions, (), file_pattern, storage_options).locations
+
+
+def _compressed(locations: list[Location]) -> bool:
+    if any(location.name.lower().endswith(COMPRESSED) for location in locations[1:]):
+        return True
+    with contextlib.closing(locations[0].blob()) as blob:
+        return decompressor(blob.head(BLOCK)) is not None
+
+
+def _changed(location: Location) -> DataError:
+    return DataError(
+        f"{location}: the file was cut or changed after it was indexed. Restore it, and build the reader again."
+    )

@@ -1,0 +1,5 @@
+"""VTK and STL meshes."""
+
+from datapipe.readers.vtk.reader import VTKReader
+
+__all__ = ["VTKReader"]

@@ -1,0 +1,5 @@
+"""Zarr stores."""
+
+from datapipe.readers.zarr.reader import ZarrReader
+
+__all__ = ["ZarrReader"]

@@ -1,0 +1,122 @@
+"""Zarr stores: the walk over their metadata. `zarr_arrays` reads the chunks."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from datapipe.arrays import ArrayReader, Source
+from datapipe.base.errors import DataError
+from datapipe.base.limits import MAX_HEADER_BYTES, check_header_size, check_tree
+from datapipe.base.options import one_of
+from datapipe.readers.zarr.arrays import as_array
+from datapipe.readers.zarr.stores import Store, open_store
+from datapipe.storage.location import Location
+
+_DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
+
+Node = dict[str, Any]
+"""An array's or group's metadata. One of version 2 gets version 3's "node_type" and "attributes"."""
+
+
+class ZarrReader(ArrayReader):
+    """Reads Zarr stores of version 2 or 3, sharded or zipped. A store whose root is an array has the field "data".
+
+    Args:
+        missing_chunks: "fill" reads an absent chunk as the fill value, as the format says. "error" refuses it, which
+            is sound only for a store written with `write_empty_chunks=True`.
+        **options: As for `ArrayReader`.
+    """
+
+    extensions = (".zarr", ".zarr.zip", ".zip")
+    markers = ("zarr.json", ".zgroup", ".zarray", ".zmetadata")
+    _strict = False
+
+    def __init__(self, path: Any, *, missing_chunks: str = "fill", **options: Any) -> None:
+        self._strict = one_of("missing_chunks", missing_chunks, ("fill", "error")) == "error"
+        super().__init__(path, **options)
+
+    def _open_source(self, location: Location) -> Source:
+        store = open_store(location)
+        source = Source(resources=[store])
+        for count, (path, node) in enumerate(_nodes(store, source)):
+            check_tree(path, count)
+            if node["node_type"] == "group":
+                prefix = f"{path}/" if path else ""
+                source.attrs.update((prefix + name, value) for name, value in node.get("attributes", {}).items())
+                continue
+            array = as_array(store, path, node, self._strict)
+            if isinstance(array, str):
+                source.left_out[path or "data"] = array
+            else:
+                source.arrays[path or "data"] = array
+                source.cf |= any(array.dims)
+        return source
+
+
+def _nodes(store: Store, source: Source) -> Iterator[tuple[str, Node]]:
+    root = _read_nodes(store, [""])[0]
+    # Consolidated metadata can be stale, so it is used only where listing is slow or impossible.
+    if store.location.remote and (listed := _consolidated(store, root)):
+        yield from listed
+        return
+    if root is None:
+        raise DataError(
+            "this is not a Zarr store, or it has lost its metadata: there is no zarr.json, .zgroup or .zarray. "
+            "Restore that file, or write the store again."
+        )
+    yield from _below(store, "", root, source)
+
+
+def _below(store: Store, path: str, node: Node, source: Source) -> Iterator[tuple[str, Node]]:
+    yield path, node
+    if node["node_type"] == "array":
+        return
+    paths = [f"{path}/{name}".lstrip("/") for name in sorted(store.folders(path)) if not name.startswith(".")]
+    for child, found in zip(paths, _read_nodes(store, paths), strict=True):
+        if found is not None:
+            yield from _below(store, child, found, source)
+        elif child.rpartition("/")[2].startswith("__"):
+            continue  # Such as __MACOSX. The name alone can't tell, since xarray gives one to an unnamed array.
+        elif store.looks_like_a_node(child):
+            raise DataError(
+                f"{child!r} holds chunks or arrays but has lost its metadata (zarr.json, .zarray or .zgroup). "
+                "Restore that file, or remove the folder."
+            )
+        else:
+            source.left_out[child] = "a folder that is not part of the Zarr hierarchy"
+
+
+def _read_nodes(store: Store, paths: list[str]) -> list[Node | None]:
+    # Reading a little past the limit shows that a file is too large. Servers and zip files are asked for whole objects.
+    limit = MAX_HEADER_BYTES + 1 if store.watch("") else None
+    keys = [f"{path}/{name}".lstrip("/") for path in paths for name in _DOCUMENTS]
+    documents = {
+        key: _parsed(key, data) for key, data in zip(keys, store.fetch([(k, None, limit) for k in keys]), strict=True)
+    }
+    return [_node(documents, path) for path in paths]
+
+
+def _node(documents: dict[str, Any], path: str) -> Node | None:
+    current, array, group, attrs = (documents.get(f"{path}/{name}".lstrip("/")) for name in _DOCUMENTS)
+    if current is not None or (array is None and group is None):
+        return current
+    return {**(array or group or {}), "node_type": "array" if array else "group", "attributes": attrs or {}}
+
+
+def _parsed(key: str, data: bytes | None) -> Any:
+    if data is None:
+        return None
+    check_header_size(len(data), key)
+    try:
+        return json.loads(bytes(data))
+    except ValueError as error:
+        raise DataError(f"{key} is not valid JSON ({error}). Restore it, or write the store again.") from error
+
+
+def _consolidated(store: Store, root: Node | None) -> list[tuple[str, Node]]:
+    if root is not None and root.get("zarr_format") == 3:
+        members = (root.get("consolidated_metadata") or {}).get("metadata")
+        return [("", root), *sorted(members.items())] if members else []
+    documents = (_parsed(".zmetadata", store.fetch([(".zmetadata", None, None)])[0]) or {}).get("metadata", {})
+    paths = sorted({key.rpartition("/")[0] for key in documents})
+    return [(path, node) for path in paths if (node := _node(documents, path))]

@@ -1,0 +1,286 @@
+"""Errors, dying workers, abandoned loops and descriptors."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import zarr
+from toys import BACKENDS, Counting, frozen, ids, run, write_hdf5
+
+import datapipe as dp
+from datapipe.base.memory import Memory
+from datapipe.base.rng import BatchKeys, SampleKey
+from datapipe.readers import open_reader
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="forks, and counts descriptors")
+WITH_WORKERS = [case for case in BACKENDS if case[1]]
+
+
+class Faulty(Counting):
+    thread_safe = True
+
+    def __init__(self, fault, at=(5,), size=10):
+        super().__init__(size)
+        self.fault, self.at = fault, at
+
+    def _load_sample(self, index):
+        if index in self.at:
+            self.fault()
+        return super()._load_sample(index)
+
+
+def raising(error):
+    def fault():
+        raise error
+
+    return fault
+
+
+def resources():
+    gc.collect()
+    process = psutil.Process()
+    return threading.active_count(), len(process.children()), process.num_fds()
+
+
+def python(tmp_path, code, **options):
+    (tmp_path / "script.py").write_text(textwrap.dedent(code))
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1] / "support")}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, tmp_path / "script.py"], env=environment, **pipes, **options)
+
+
+class Unpicklable(Exception):
+    def __init__(self, two, arguments):
+        super().__init__(f"{two} {arguments}")
+
+
+@pytest.mark.parametrize(("backend", "workers"), BACKENDS)
+@pytest.mark.parametrize("error", [OSError("disk"), StopIteration("disk"), Unpicklable("the", "disk")], ids=repr)
+def test_a_readers_error_names_the_sample_and_comes_at_its_batch(backend, workers, error):
+    with dp.DataLoader(Faulty(raising(error)), 2, backend=backend, num_workers=workers) as loader:
+        batches = iter(loader)
+        assert ids([next(batches), next(batches)]) == [0, 1, 2, 3]
+        with pytest.raises(dp.SampleError, match=r"sample 5 from Faulty.*disk") as caught:
+            next(batches)
+        assert loader.state_dict()["position"] == 4
+    assert "disk" in str(caught.value.__cause__)
+    assert isinstance(caught.value.__cause__, type(error)) or isinstance(error, Unpicklable)
+
+
+@pytest.mark.parametrize("option", ["transforms", "batch_transforms", "collate_fn"])
+def test_stop_iteration_from_other_user_code_never_ends_an_epoch_quietly(option):
+    code = {option: lambda data: next(iter(()))}
+    loader = (
+        dp.DataLoader(Counting(), **code) if option == "collate_fn" else dp.DataLoader(dp.Dataset(Counting(), **code))
+    )
+    with pytest.raises(RuntimeError):
+        list(loader)
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".npz", ".npy"])
+def test_a_truncated_file_is_an_error_or_a_marked_and_repeatable_substitute(tmp_path, suffix, caplog):
+    save = {".h5": lambda p, v: write_hdf5(p, {"data": v}), ".npz": lambda p, v: np.savez(p, data=v), ".npy": np.save}[
+        suffix
+    ]
+    for index in range(6):
+        save(tmp_path / f"{index}{suffix}", np.full(2000, index))
+    os.truncate(tmp_path / f"4{suffix}", 9000)
+    with pytest.raises(dp.SampleError, match=f"sample 4 from .*4{suffix}: .*truncated"):
+        list(dp.DataLoader(tmp_path, 3))
+    epochs = []
+    for backend, workers in BACKENDS:
+        with dp.DataLoader(
+            tmp_path, 3, on_error="replace", collate_metadata=True, backend=backend, num_workers=workers
+        ) as loader:
+            epochs.append([(frozen(batch), metadata) for batch, metadata in loader])
+    batch, metadata = epochs[0][1]
+    assert epochs == [epochs[0]] * len(BACKENDS)
+    assert [item.get("replaced_index") for item in metadata] == [None, 4, None]
+    assert batch["data"][2][1][0] == metadata[1]["index"] != 4
+    assert caplog.text.count("takes its place") == len(BACKENDS)
+
+
+def test_replacing_gives_up_past_its_limit():
+    assert len(ids(dp.DataLoader(Faulty(raising(OSError()), range(100), 400), 8, on_error="replace"))) == 400
+    with pytest.raises(dp.SampleError, match="Over 100 samples"):
+        list(dp.DataLoader(Faulty(raising(OSError()), range(101), 400), 8, on_error="replace"))
+    with pytest.raises(dp.SampleError, match="No readable sample"):
+        list(dp.DataLoader(Faulty(raising(OSError()), range(10)), on_error="replace"))
+
+
+def test_a_killed_worker_is_an_error_and_the_loader_can_go_on():
+    reader = Faulty(lambda: os.kill(os.getpid(), signal.SIGKILL))
+    with dp.DataLoader(reader, backend="torch", num_workers=2) as loader:
+        with pytest.raises(RuntimeError, match="worker"):
+            for _ in loader:
+                pass
+        reader.at = ()
+        assert ids(loader) == list(range(10))
+
+
+def test_metadata_that_cannot_be_pickled_is_named():
+    class Locked(Counting):
+        def _get_sample_metadata(self, index):
+            return {"fine": 1, "lock": threading.Lock()}
+
+    with (
+        dp.DataLoader(Locked(), num_workers=1, collate_metadata=True) as loader,
+        pytest.raises(dp.DataError, match="metadata 'lock' can't"),
+    ):
+        list(loader)
+
+
+def test_a_reader_that_spawn_cannot_pickle_says_so():
+    with pytest.raises(dp.DataError, match="can't be pickled"):
+        list(dp.DataLoader(Faulty(lambda: None), backend=dp.TorchLoader("spawn"), num_workers=1))
+
+
+@pytest.mark.parametrize(("backend", "workers"), WITH_WORKERS)
+def test_a_stuck_read_passes_the_timeout(backend, workers):
+    release = threading.Event()
+    with dp.DataLoader(Faulty(release.wait), backend=backend, num_workers=workers, timeout=0.5) as loader:
+        with pytest.raises(TimeoutError, match=r"0\.5 seconds"):
+            list(loader)
+        release.set()
+    for thread in threading.enumerate():
+        if thread.name.startswith("datapipe") and backend == "threads":
+            thread.join(0.1)
+
+
+@pytest.mark.parametrize(("backend", "workers"), WITH_WORKERS)
+def test_breaking_200_times_leaks_nothing(backend, workers):
+    with dp.DataLoader(Counting(100, points=5000), 2, backend=backend, num_workers=workers) as warm_up:
+        list(warm_up)
+    before = resources()
+    loader = dp.DataLoader(Counting(100, points=5000), 2, shuffle=True, backend=backend, num_workers=workers)
+    kept = [next(iter(loader))]
+    during = resources()
+    kept += [next(iter(loader)) for _ in range(200)]
+    # Batches that a worker has sent ahead each hold a descriptor.
+    assert all(now <= then + slack for now, then, slack in zip(resources(), during, (0, 0, 8), strict=True))
+    assert sorted(ids(loader)) == list(range(100))
+    del loader
+    for _ in range(50):
+        if all(now <= then for now, then in zip(resources(), before, strict=True)):
+            return
+        threading.Event().wait(0.1)  # torch's queues close their pipes on a thread of their own.
+    pytest.fail(f"{resources()} after, {before} before")
+
+
+@pytest.mark.parametrize("backend", ["threads", "torch"])
+def test_ctrl_c_during_a_stuck_read_ends_the_process_and_its_workers(tmp_path, backend):
+    script = f"""
+        import time, datapipe as dp, toys
+        class Stuck(toys.Counting):
+            thread_safe = True  # Or a stuck read could take the reader's lock before the first sample does.
+            def _load_sample(self, index):
+                time.sleep(1000 * (index > 0))
+                return super()._load_sample(index)
+        never_closed = dp.DataLoader(toys.Counting(), backend={backend!r}, num_workers=2)
+        next(iter(never_closed))
+        for batch in dp.DataLoader(Stuck(), backend={backend!r}, num_workers=2):
+            print("running", flush=True)
+    """
+    with python(tmp_path, script) as process:
+        assert process.stdout.readline() == "running\n"
+        workers = psutil.Process(process.pid).children()
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[1].rstrip().endswith("KeyboardInterrupt")
+    assert not psutil.wait_procs(workers, timeout=10)[1]
+
+
+def test_spawn_without_a_main_guard_says_what_is_missing(tmp_path):
+    script = """
+        import datapipe as dp, toys
+        list(dp.DataLoader(toys.Counting(), backend=dp.TorchLoader("spawn"), num_workers=1))
+    """
+    with python(tmp_path, script) as process:
+        assert 'must be under `if __name__ == "__main__":`' in process.communicate(timeout=120)[1].splitlines()[-1]
+
+
+def holds_with_64_descriptors(check):
+    import resource
+
+    if not (child := os.fork()):
+        try:
+            os.closerange(3, 4096)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+            os._exit(0 if check() else 1)
+        finally:
+            os._exit(2)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"compression": "lzf"}], ids=str)
+def test_300_files_load_under_a_limit_of_64_descriptors(tmp_path, options):
+    for index in range(300):
+        write_hdf5(tmp_path / f"{index}.h5", {"id": [index] * 4, "x": [index] * 4}, **options)
+    reader = open_reader(tmp_path, coordinated_subsampling={"n_points": 2, "target_keys": ["x"]})
+
+    def check():
+        with dp.DataLoader(reader, 100, shuffle=True, num_workers=4) as loader:
+            complete = sorted(ids(loader)) == sorted([*range(300)] * 4)
+        return complete and not psutil.Process().open_files()[3:] and psutil.Process().num_fds() <= 5
+
+    assert holds_with_64_descriptors(check)
+
+
+def test_blocks_of_samples_joined_from_many_files_load_under_a_limit_of_64_descriptors(tmp_path):
+    parts = {f"f{part}": [tmp_path / f"{part}_{index}.npy" for index in range(8)] for part in range(12)}
+    for paths in parts.values():
+        for index, path in enumerate(paths):
+            np.save(path, np.full(5000, index))
+    group = {"n_points": 2, "method": "block", "target_keys": list(parts)}
+
+    def check():
+        # Not through a loader, which would hide a failure by reading the samples one at a time.
+        keys = BatchKeys.of([SampleKey(0, 0, index) for index in range(8)])
+        batch = open_reader(parts, coordinated_subsampling=group)._read_keyed_batch(keys, Memory())
+        return all(batch[name][:, 0].tolist() == [*range(8)] for name in parts)
+
+    assert holds_with_64_descriptors(check)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_give_the_same_values_after_the_parent_has_read(tmp_path, method):
+    values = np.arange(12).reshape(4, 3)
+    for name, options in [("plain", {}), ("gzip", {"compression": "gzip"}), ("lzf", {"compression": "lzf"})]:
+        write_hdf5(tmp_path / f"{name}.h5", {"data": values}, **options)
+    zarr.create_array(tmp_path / "zstd.zarr", data=values, chunks=(1, 3))
+    zarr.create_array(tmp_path / "lz4.zarr", data=values, zarr_format=2, compressors={"id": "lz4"})
+    np.savez_compressed(tmp_path / "packed.npz", data=values)
+    dp.write_shards(tmp_path / "plain.h5", tmp_path / "shards")
+    dataset = dp.MultiDataset(*sorted(tmp_path.iterdir()))
+    wanted = run(dp.DataLoader(dataset, 4))
+    assert [batch["data"][2] for batch in wanted] == [values.tolist()] * 7
+    with dp.DataLoader(dataset, 4, backend=dp.TorchLoader(method, persistent_workers=False), num_workers=1) as loader:
+        assert run(loader) == wanted
+    plain = torch.utils.data.DataLoader(dataset, 4, collate_fn=list, num_workers=1, multiprocessing_context=method)
+    assert [data["data"].tolist() for batch in plain for data, _ in batch] == values.tolist() * 7
+
+
+class Large(dp.Reader):
+    def _load_sample(self, index):
+        return {"row": np.full(20_000 + index % 3 * 15_000, index, np.int32)}
+
+    def __len__(self):
+        return 40
+
+
+@pytest.mark.parametrize("prefetch_factor", [1, 2])
+def test_a_worker_never_overwrites_shared_memory_that_is_yet_to_be_copied(monkeypatch, prefetch_factor):
+    opened = dp.TorchLoader._opened
+    monkeypatch.setattr(dp.TorchLoader, "_opened", lambda *arguments: time.sleep(0.01) or opened(*arguments))
+    with dp.DataLoader(Large(), num_workers=2, prefetch_factor=prefetch_factor) as loader:
+        next(iter(loader))
+        assert [batch["row"].unique().tolist() for batch in list(loader)] == [[index] for index in range(40)]
