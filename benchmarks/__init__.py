@@ -6,6 +6,7 @@ store      a slow HTTP object store       samples    per-sample reads, as users 
 measure    one process a contender        peers      other loaders
 check      are the batches the data?      limits     bare loops
 scale      the scale claims               report     tables and chart
+recipes/   whole recipes, a module each
 
 Heavy libraries are imported where they are used: a missing peer then fails alone, and spawned workers start quickly.
 """

@@ -18,7 +18,7 @@ def require(condition: object, problem: str) -> None:
         raise WrongBatchError(problem)
 
 
-def _equal(batch: Arrays, key: str, expected: np.ndarray, tolerance: float = 0) -> None:
+def equal(batch: Arrays, key: str, expected: np.ndarray, tolerance: float = 0) -> None:
     require(key in batch, f"no {key!r} among {list(batch)}")
     found = batch[key]
     layouts = [f"{array.dtype}{list(array.shape)}" for array in (found, expected)]
@@ -26,7 +26,7 @@ def _equal(batch: Arrays, key: str, expected: np.ndarray, tolerance: float = 0) 
     require(np.abs(found - expected).max() <= tolerance, f"the values of {key} are not the data's")
 
 
-def _locate(items: np.ndarray, among: np.ndarray) -> np.ndarray:
+def locate(items: np.ndarray, among: np.ndarray) -> np.ndarray:
     """The index of each item's nearest neighbour. The noise makes a few values enough to tell."""
     heads = np.array(among.reshape(len(among), -1)[:, :32])
     return np.array([np.abs(heads - item.ravel()[:32]).sum(axis=1).argmin() for item in items])
@@ -34,18 +34,18 @@ def _locate(items: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 def grid(batch: Arrays, root: Path, keys: tuple[str, ...] = GRID_KEYS, tolerance: float = 0) -> None:
     source = truth(root, "grid")
-    rows = _locate(batch[keys[-1]], source[keys[-1]])
+    rows = locate(batch[keys[-1]], source[keys[-1]])
     require(np.any(np.diff(rows) != 1) and len(set(rows)) > len(rows) // 2, f"rows {rows} are not shuffled")
     for key in keys:
-        _equal(batch, key, source[key][rows], tolerance)
+        equal(batch, key, source[key][rows], tolerance)
 
 
 def transformed(batch: Arrays, root: Path) -> None:
     source = truth(root, "grid")
-    rows = _locate(batch["v"] * STD + MEAN, source["v"])
+    rows = locate(batch["v"] * STD + MEAN, source["v"])
     u, v = ((source[key][rows] - MEAN) / STD for key in GRID_KEYS)
-    _equal(batch, "v", v, 1e-5)
-    _equal(batch, "u", u, 8 * NOISE)
+    equal(batch, "v", v, 1e-5)
+    equal(batch, "u", u, 8 * NOISE)
     require(abs((batch["u"] - u).std() / NOISE - 1) < 0.05, f"the noise on u does not have deviation {NOISE}")
 
 
@@ -54,7 +54,7 @@ def points(batch: Arrays, root: Path, block: bool = True) -> None:
     coords = source["coords"].reshape(-1, 3)
     rows = np.array([_point_rows(found, coords) for found in batch["coords"]])
     for key, width in POINT_WIDTHS.items():
-        _equal(batch, key, source[key].reshape(-1, width)[rows])
+        equal(batch, key, source[key].reshape(-1, width)[rows])
     for picked in rows:
         gaps = np.diff(np.sort(picked))
         require(len(picked) == BLOCK and gaps.all(), f"a sample does not have {BLOCK} distinct points")
@@ -84,13 +84,13 @@ def windows(batch: Arrays, root: Path, well: bool = False) -> None:
     fields = {key.split("/")[1]: channels for key, channels in WELL_CHANNELS.items()} if well else {"u": slice(None)}
     name, channels = next(iter(fields.items()))
     first_lines = series[:, :, 0][..., channels]
-    starts = _locate(batch[f"input/{name}"][:, 0], first_lines.reshape(-1, *first_lines.shape[2:]))
+    starts = locate(batch[f"input/{name}"][:, 0], first_lines.reshape(-1, *first_lines.shape[2:]))
     require(np.any(np.diff(starts) != 1), f"windows {starts} are not shuffled")
     runs, steps = np.divmod(starts[:, None], series.shape[1])
     frames = series[runs, steps + np.arange(INPUTS + 1)]
     for name, channels in fields.items():
-        _equal(batch, f"input/{name}", frames[:, :INPUTS][..., channels])
-        _equal(batch, f"target/{name}", frames[:, INPUTS:][..., channels])
+        equal(batch, f"input/{name}", frames[:, :INPUTS][..., channels])
+        equal(batch, f"target/{name}", frames[:, INPUTS:][..., channels])
 
 
 def jpeg(batch: Arrays, root: Path) -> None:

@@ -28,6 +28,9 @@ WELL_CHANNELS: dict[str, int | slice] = {
 IMAGES, IMAGE_SIZE, CROP = 2048, (375, 500), 224
 SHARD, SMALL_FILES, NPZ_FILES = 512, 10_000, 2048
 PACKING = 2.0**-12
+HALF = GRID[0] // 2
+MESHES, MESH_POINTS = 4096, (200, 3000)
+MESH_FIELDS = {"positions": (3,), "velocity": (3,), "pressure": ()}
 
 
 def smooth(shape: tuple[int, ...], seed: int, noise: float = 0.01) -> np.ndarray:
@@ -108,6 +111,12 @@ def _grid_blosc(path: Path) -> None:
     _grid_zarr(path, version=2, compressors=Blosc("zstd", 5, Blosc.SHUFFLE))
 
 
+def _grid_halves(path: Path) -> None:
+    grid = truth(path.parent, "grid")
+    for number, rows in enumerate((slice(HALF), slice(HALF, None))):
+        _hdf5(path / f"{number}.h5", {key: array[rows] for key, array in grid.items()})
+
+
 def _grid_netcdf(path: Path) -> None:
     import netCDF4
 
@@ -142,6 +151,21 @@ def _large_clouds(path: Path) -> None:
     _hdf5(path / "00000.h5", {key: np.concatenate(array[:10]) for key, array in points.items()})
     for index in range(1, CLOUDS):
         os.link(path / "00000.h5", path / f"{index:05}.h5")
+
+
+def mesh_name(index: int) -> str:
+    return f"mesh_{index:05}"
+
+
+def _meshes(path: Path) -> None:
+    rng = np.random.default_rng(0)
+    with h5py.File(path, "w") as file:
+        for index, points in enumerate(np.geomspace(*MESH_POINTS, MESHES).astype(int)[rng.permutation(MESHES)]):
+            group = file.create_group(mesh_name(index))
+            for key, tail in MESH_FIELDS.items():
+                group[key] = smooth((1, points, *tail), int(rng.integers(2**32)))[0]
+            # As many triangles as a closed surface has.
+            group["cells"] = rng.integers(points, size=(2 * points - 4, 3), dtype=np.int32)
 
 
 def _tiles(count: int, path: Path) -> None:
@@ -246,6 +270,7 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "grid-blosc.zarr": _grid_blosc,
     "grid-sharded.zarr": partial(_grid_zarr, shard=SHARD),
     "grid-chunky.zarr": partial(_grid_zarr, rows=32),
+    "grid-halves": _grid_halves,
     "grid.nc": _grid_netcdf,
     "grid-npz": _npz,
     "grid-small": _small_hdf5,
@@ -256,6 +281,7 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "points-hdf5": partial(_clouds, "h5", _hdf5),
     "points-zarr": partial(_clouds, "zarr", partial(_zarr, rows=CHUNK_ROWS)),
     "points-large": _large_clouds,
+    "meshes.h5": _meshes,
     "series": partial(_npy, {"u": SERIES}),
     "series.h5": _series_gzip,
     "well": _well,

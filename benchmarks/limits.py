@@ -32,10 +32,14 @@ def _map(path: str) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
+def mapped(path: str, dataset: Any) -> np.ndarray:
+    """A contiguous h5py dataset as a view of its file's memory map."""
+    return np.ndarray(dataset.shape, dataset.dtype, _map(path), dataset.id.get_offset())
+
+
 @cache
 def mapped_hdf5(path: str, keys: tuple[str, ...]) -> Arrays:
-    fields = samples.hdf5_fields(path, keys)
-    return {key: np.ndarray(f.shape, f.dtype, _map(path), f.id.get_offset()) for key, f in fields.items()}
+    return {key: mapped(path, dataset) for key, dataset in samples.hdf5_fields(path, keys).items()}
 
 
 def _read(path: str) -> bytes:

@@ -131,8 +131,10 @@ def steady(streams: list[Any], job: Job, seconds: float, settle: float) -> list[
 def _check(batch: Any, workload: Workload, contender: Contender, root: Path) -> None:
     arrays = contender.view(batch)
     sizes = {key: array.shape[:1] for key, array in arrays.items()}
-    require(set(sizes.values()) == {(workload.batch,)}, f"batch sizes are {sizes}, not {workload.batch}")
-    workload.check(arrays, root)
+    require(
+        workload.ragged or set(sizes.values()) == {(workload.batch,)}, f"batch sizes are {sizes}, not {workload.batch}"
+    )
+    (contender.check or workload.check)(arrays, root)
 
 
 def _warm_rates(workload: Workload, contender: Contender, job: Job, root: Path, seconds: float) -> list[float]:

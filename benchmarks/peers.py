@@ -14,6 +14,7 @@ from benchmarks.samples import Load, Samples
 from benchmarks.spec import CORES, Arrays, Contender, Job, as_arrays
 
 Source = Callable[[Job], Any]
+Collate = Callable[[Sequence[Arrays]], Arrays]
 
 
 def _source(load: Load) -> Source:
@@ -24,36 +25,48 @@ def _stack(rows: Sequence[Arrays]) -> Arrays:
     return {key: np.stack([row[key] for row in rows]) for key in rows[0]}
 
 
-def _torch(source: Source, workers: int, job: Job) -> Iterable[Any]:
+def _tensors(collate: Collate, rows: Sequence[Arrays]) -> dict[str, Any]:
+    from torch import from_numpy
+
+    return {key: from_numpy(array) for key, array in collate(rows).items()}
+
+
+def _torch(source: Source, workers: int, job: Job, *, collate: Collate = _stack) -> Iterable[Any]:
     from torch.utils.data import DataLoader
 
-    return DataLoader(source(job), job.batch, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
+    # torch's own stacking is the faster, since a worker's goes straight into shared memory.
+    collate_fn = None if collate is _stack else partial(_tensors, collate)
+    return DataLoader(
+        source(job), job.batch, shuffle=True, num_workers=workers, persistent_workers=workers > 0, collate_fn=collate_fn
+    )
 
 
-def _grain(source: Source, job: Job, *, threads: int = 0, processes: int = 0, decode: Any = None) -> Iterable[Any]:
+def _grain(
+    source: Source, job: Job, *, threads: int = 0, processes: int = 0, decode: Any = None, collate: Collate = _stack
+) -> Iterable[Any]:
     import grain
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()
     rows = grain.MapDataset.source(source(job)).shuffle(seed=0).repeat()
     # Batching before the prefetch makes a thread's task a batch, not a sample.
-    batches = (rows.map(decode) if decode else rows).batch(job.batch, batch_fn=_stack)
+    batches = (rows.map(decode) if decode else rows).batch(job.batch, batch_fn=collate)
     stream = batches.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads))
     if processes:
         stream = stream.mp_prefetch(grain.MultiprocessingOptions(num_workers=processes, per_worker_buffer_size=2))
     return stream
 
 
-def _spdl(source: Source, job: Job, *, in_flight: int = 0) -> Iterator[Arrays]:
+def _spdl(source: Source, job: Job, *, in_flight: int = 0, collate: Collate = _stack) -> Iterator[Arrays]:
     from spdl.pipeline import PipelineBuilder
 
     rows, builder = source(job), PipelineBuilder()
     if in_flight:
         builder = builder.add_source(index for batch in job.indices() for index in batch)
-        builder = builder.pipe(rows.__getitem__, concurrency=in_flight).aggregate(job.batch).pipe(_stack)
+        builder = builder.pipe(rows.__getitem__, concurrency=in_flight).aggregate(job.batch).pipe(collate)
     else:
         builder = builder.add_source(job.indices())
-        builder = builder.pipe(lambda batch: _stack([rows[index] for index in batch]), concurrency=CORES)
+        builder = builder.pipe(lambda batch: collate([rows[index] for index in batch]), concurrency=CORES)
     pipeline = builder.add_sink(2 * CORES).build(num_threads=in_flight or CORES)
     with pipeline.auto_stop():
         yield from pipeline
@@ -66,8 +79,8 @@ def _with_workers(name: str, open_loader: Callable[[int, Job], Iterable[Any]], *
     }
 
 
-def torch(load: Load, name: str = "torch") -> dict[str, Contender]:
-    return _with_workers(name, partial(_torch, _source(load)))
+def torch(load: Load, name: str = "torch", collate: Collate = _stack) -> dict[str, Contender]:
+    return _with_workers(name, partial(_torch, _source(load), collate=collate))
 
 
 def oversubscribed(load: Load) -> dict[str, Contender]:
@@ -75,21 +88,24 @@ def oversubscribed(load: Load) -> dict[str, Contender]:
     return {"torch-many-workers": Contender(partial(_torch, _source(load), 4 * CORES))}
 
 
-def spdl(load: Load, name: str = "spdl", in_flight: int = 0) -> dict[str, Contender]:
+def spdl(load: Load, name: str = "spdl", in_flight: int = 0, collate: Collate = _stack) -> dict[str, Contender]:
     """A batch a thread or, to hide latency, `in_flight` samples at once."""
-    return {name: Contender(partial(_spdl, _source(load), in_flight=in_flight))}
+    return {name: Contender(partial(_spdl, _source(load), in_flight=in_flight, collate=collate))}
 
 
-def grain(source: Source, dataset: str | None = None, decode: Any = None) -> dict[str, Contender]:
+def grain(
+    source: Source, dataset: str | None = None, decode: Any = None, collate: Collate = _stack
+) -> dict[str, Contender]:
+    open_loader = partial(_grain, source, decode=decode, collate=collate)
     return {
-        "grain-threads": Contender(partial(_grain, source, threads=CORES, decode=decode), dataset=dataset),
-        "grain-workers": Contender(partial(_grain, source, processes=CORES, decode=decode), dataset=dataset),
+        "grain-threads": Contender(partial(open_loader, threads=CORES), dataset=dataset),
+        "grain-workers": Contender(partial(open_loader, processes=CORES), dataset=dataset),
     }
 
 
-def general(load: Load) -> dict[str, Contender]:
+def general(load: Load, collate: Collate = _stack) -> dict[str, Contender]:
     """The loaders that take any per-sample function."""
-    return torch(load) | grain(_source(load)) | spdl(load)
+    return torch(load, collate=collate) | grain(_source(load), collate=collate) | spdl(load, collate=collate)
 
 
 def physicsnemo(

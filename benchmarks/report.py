@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.recipes import RECIPES
 from benchmarks.spec import Target
 from benchmarks.workloads import FURTHER, HEADLINE, WORKLOADS
 
@@ -15,7 +16,7 @@ START, END = "<!-- bench:start -->", "<!-- bench:end -->"
 
 def _role(name: str) -> str:
     family = name.split("-")[0]
-    return family if family in ("datapipe", "limit") else "peer"
+    return family if family in ("datapipe", "limit", "reference") else "peer"
 
 
 def _fastest(row: Row, names: Iterable[str]) -> tuple[float, str]:
@@ -111,7 +112,8 @@ def tables(results: Results) -> str:
         f"{results['machine']}. Samples a second, in the best window of {results['seconds']:g} s. "
         "In brackets, the spread: how far the median window fell below the best."
     ]
-    for title, group, nemo in (("Headline", HEADLINE, ["PhysicsNeMo"]), ("Further workloads", FURTHER, [])):
+    for title, group in (("Headline", HEADLINE), ("Whole recipes", RECIPES), ("Further workloads", FURTHER)):
+        nemo = ["PhysicsNeMo"] if group is HEADLINE else []
         header = ["Workload", "datapipe", *nemo, "Fastest peer", "Limit", "x peer", "Share of limit", "Target", "Met"]
         if lines := [_summary(name, rows[name], t) for name in group if name in rows for t in group[name].targets]:
             parts += [f"### {title}", _table(header, lines)]
@@ -177,6 +179,6 @@ def _replace_marked(page: Path, part: str) -> None:
 
 
 def write_docs(results: Results, project: Path) -> None:
-    _replace_marked(project / "docs" / "benchmarks.md", tables(results))
+    _replace_marked(project / "docs" / "reference" / "benchmarks.md", tables(results))
     _replace_marked(project / "README.md", headline(results))
-    chart(results, project / "docs" / "benchmarks.png")
+    chart(results, project / "docs" / "reference" / "benchmarks.png")

@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import data, measure, report
+from benchmarks.recipes import RECIPES
 from benchmarks.scale import CLAIMS
 from benchmarks.spec import CORES
 from benchmarks.workloads import FURTHER, HEADLINE, WORKLOADS
 
 PROJECT = Path(__file__).resolve().parent.parent
-GROUPS = {"headline": list(HEADLINE), "further": list(FURTHER), "scale": list(CLAIMS)}
+GROUPS = {"headline": list(HEADLINE), "recipes": list(RECIPES), "further": list(FURTHER), "scale": list(CLAIMS)}
 # Slow imports, by the contender that needs them. They are made once, and every child inherits them.
 IMPORTS = {
     "datapipe": ["datapipe", "datapipe.readers"],
@@ -56,7 +57,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--contenders", type=names, default=families, help=f"full names, or: {', '.join(families)}")
     parser.add_argument("--seconds", type=float, default=0.5, help="the length of a window (default: 0.5)")
     parser.add_argument("--rounds", type=int, default=3, help="the turns that a row's leaders get (default: 3)")
-    parser.add_argument("--data", type=Path, default=PROJECT / ".bench-data", help="where data is written (7 GB)")
+    parser.add_argument("--data", type=Path, default=PROJECT / ".bench-data", help="where data is written (8 GB)")
     parser.add_argument("--json", type=Path, help="save the results here, merged into those that the file holds")
     parser.add_argument("--render", action="store_true", help="measure nothing; report the results in --json")
     parser.add_argument("--write-docs", action="store_true", help="update the docs' tables and chart")

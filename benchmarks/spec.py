@@ -46,6 +46,7 @@ class Contender:
     view: Callable[[Any], Arrays] = as_arrays  # Puts a batch under the workload's keys for the check; not timed.
     dataset: str | None = None  # A loader's own format, in place of the workload's.
     loops: int = 1  # Independent loops, a thread each, whose rates add up: a limit pays for no hand-over.
+    check: Callable[[Arrays, Path], None] | None = None  # In place of the workload's.
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,11 @@ class Target:
 
 @dataclass(frozen=True)
 class Workload:
-    """One row. A contender named `datapipe*` is ours, `limit*` is a bare loop, and any other is a peer."""
+    """One row.
+
+    A contender named `datapipe*` is ours, and the fastest `limit*` is the limit. A `reference*` is listed but enters no
+    ratio. Any other is a peer.
+    """
 
     title: str
     dataset: str
@@ -70,4 +75,5 @@ class Workload:
     targets: tuple[Target, ...] = (Target(),)
     cold: bool = False
     remote: bool = False
+    ragged: bool = False  # The batch has no axis of samples, so `check` must count them.
     settle: float = 0.5  # Warm up until the first epoch ends, but for at most this many windows.

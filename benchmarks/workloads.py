@@ -5,6 +5,7 @@ from typing import Any
 
 from benchmarks import check, data, limits, ours, peers, samples
 from benchmarks.limits import bare
+from benchmarks.recipes import RECIPES
 from benchmarks.samples import hdf5_fields, netcdf_fields, zarr_fields
 from benchmarks.spec import Contender, Target, Workload
 
@@ -197,4 +198,4 @@ FURTHER = {
     ),
 }
 
-WORKLOADS = HEADLINE | FURTHER
+WORKLOADS = HEADLINE | RECIPES | FURTHER
