@@ -1,15 +1,11 @@
 """The classic NetCDF formats (CDF-1, CDF-2 and CDF-5): a header, then big-endian arrays that are read by offset."""
 
 import math
-from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from datapipe.arrays import Array, Source
-from datapipe.arrays.source import Read, Selection, copy_selection
-from datapipe.arrays.stored.chunked import Cell, ChunkedArray
-from datapipe.arrays.stored.codecs import Codec
+from datapipe.arrays import Source
 from datapipe.arrays.stored.contiguous import ContiguousArray
 from datapipe.base.errors import DataError
 from datapipe.base.limits import check_header_size, check_tree
@@ -18,7 +14,6 @@ from datapipe.storage.location import Blob
 SIGNATURES = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 _TYPES = dict(enumerate(map(np.dtype, ["i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8"]), 1))
 _DIMENSIONS, _VARIABLES, _ATTRIBUTES = 10, 11, 12
-_RANGE_BYTES = 1 << 14
 
 
 class _Variable(NamedTuple):
@@ -106,52 +101,10 @@ def open_classic(blob: Blob) -> Source:
         records = -((min(variable.offset for variable in growing) - blob.size) // stride) if stride else 0
     source = Source(attrs=header.attrs, resources=[blob])
     for name, dims, attrs, dtype, offset in header.variables:
-        shape, array = shapes[name], None
-        if shape[:1] == [0]:
-            shape = [records, *shape[1:]]
-            if records and len(growing) > 1:
-                array = _RecordArray(blob, offset, stride, shape, dtype, dims=dims, attrs=attrs)
+        in_records = shapes[name][:1] == [0]
+        shape = [records, *shapes[name][1:]] if in_records else shapes[name]
         start = offset if math.prod(shape) else 0
-        source.arrays[name] = array or ContiguousArray(blob, start, shape, dtype, dims=dims, attrs=attrs)
+        source.arrays[name] = ContiguousArray(
+            blob, start, shape, dtype, stride=stride if in_records else None, dims=dims, attrs=attrs
+        )
     return source
-
-
-class _RecordArray(Array):
-    """A row-major array whose slabs along axis 0 lie `stride` bytes apart."""
-
-    def __init__(
-        self, blob: Blob, offset: int, stride: int, shape: list[int], stored: np.dtype, **description: Any
-    ) -> None:
-        super().__init__(shape, stored, **description)
-        self.blob, self.offset, self.stored = blob, offset, stored
-        self.strides = [stride, *(math.prod(shape[axis + 1 :]) * stored.itemsize for axis in range(1, self.ndim))]
-        self.end = offset + (shape[0] - 1) * stride + self.nbytes // shape[0]
-        blob.check_range(offset, self.end)
-
-    def read(self, selection: Selection, out: np.ndarray) -> None:
-        self.read_many([(selection, out)])
-
-    def read_many(self, reads: Sequence[Read]) -> None:
-        if (buffer := self.blob.mapped()) is None:
-            return _RecordRanges(self).read_many(reads)
-        values = np.ndarray(self.shape, self.stored, buffer, self.offset, self.strides)
-        for selection, out in reads:
-            copy_selection(values, selection, out)
-
-
-class _RecordRanges(ChunkedArray):
-    """The same bytes, cut into notional chunks within each record, for storage that is read by range requests."""
-
-    def __init__(self, array: _RecordArray) -> None:
-        chunks, room = [], _RANGE_BYTES // array.stored.itemsize
-        for length in reversed(array.shape[1:]):
-            chunks.append(max(1, min(length, room)))
-            room //= length
-        super().__init__(array.shape, array.stored, [1, *chunks[::-1]], Codec(), None)
-        self._array, self._at_once = array, 4096
-
-    def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
-        array, size = self._array, self._chunk_bytes
-        starts = (array.offset + (np.array(cells, np.int64) * self.chunks) @ array.strides).tolist()
-        pieces = array.blob.read_many([(start, min(start + size, array.end)) for start in starts])
-        return [bytes(piece).ljust(size, b"\0") for piece in pieces]

@@ -1,4 +1,4 @@
-"""Arrays stored as one run of bytes, read by offset with no library in between."""
+"""Arrays stored as plain bytes, read by offset with no library in between."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ import numpy as np
 from datapipe.arrays.source import Array, Read, Selection, copy_selection
 from datapipe.arrays.stored.chunked import Cell, ChunkedArray
 from datapipe.arrays.stored.codecs import Codec
+from datapipe.base.errors import DataError
 from datapipe.storage.location import Blob
 
 _RANGE_BYTES = 1 << 14
@@ -17,23 +18,46 @@ _SMALL_SLAB = 1 << 15
 
 
 class ContiguousArray(Array):
-    """A row-major array at `offset` in `blob`, with dtype `stored` in the file's byte order."""
+    """A row-major array at `offset` in `blob`, with dtype `stored` in the file's byte order.
 
-    def __init__(self, blob: Blob, offset: int, shape: Sequence[int], stored: np.dtype, **description: Any) -> None:
+    Args:
+        stride: The bytes from the start of `array[i]` to that of `array[i + 1]`, if other data lies between them.
+        **description: As for `Array`.
+    """
+
+    def __init__(
+        self,
+        blob: Blob,
+        offset: int,
+        shape: Sequence[int],
+        stored: np.dtype,
+        *,
+        stride: int | None = None,
+        **description: Any,
+    ) -> None:
         super().__init__(shape, stored, **description)
-        self._blob, self.offset, self.stored = blob, offset, stored
-        blob.check_range(offset, offset + self.nbytes)
+        self._blob, self.offset, self.stored = blob, offset, np.dtype(stored)
+        self._strides: tuple[int, ...] | None = None
+        self._end = offset + self.nbytes
+        if stride is not None and self.ndim and self.nbytes:
+            slab, *inner = _row_major_strides(self)
+            if stride < slab:
+                raise DataError(f"stride is {stride}, but each slab along axis 0 takes {slab} bytes.")
+            if stride > slab:
+                self._strides = (stride, *inner)
+                self._end += (self.shape[0] - 1) * (stride - slab)
+        blob.check_range(offset, self._end)
 
     @functools.cached_property
     def _ranges(self) -> "_RangeArray":
-        return _RangeArray(self._blob, self.offset, self.shape, self.stored)
+        return _RangeArray(self._blob, self.offset, self._end, self.shape, self.stored, self._strides)
 
     def read(self, selection: Selection, out: np.ndarray) -> None:
         self.read_many([(selection, out)])
 
     def mapped(self) -> np.ndarray | None:
         buffer = self._blob.mapped()
-        return None if buffer is None else np.ndarray(self.shape, self.stored, buffer, self.offset)
+        return None if buffer is None else np.ndarray(self.shape, self.stored, buffer, self.offset, self._strides)
 
     def read_many(self, reads: Sequence[Read]) -> None:
         if (values := self.mapped()) is None:
@@ -42,7 +66,7 @@ class ContiguousArray(Array):
             copy_selection(values, selection, out)
 
     def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
-        if self.stored != self.dtype:
+        if self.stored != self.dtype or self._strides:
             return super().gather(depth, slabs, out, places)
         # Rows of bytes are always aligned, whatever the offset.
         rows = out.reshape(len(out), -1).view(np.uint8)
@@ -63,22 +87,35 @@ class ContiguousArray(Array):
                 rows[place] = stored[slab]
 
 
+def _row_major_strides(array: Array) -> tuple[int, ...]:
+    return tuple(math.prod(array.shape[axis + 1 :]) * array.dtype.itemsize for axis in range(array.ndim))
+
+
 class _RangeArray(ChunkedArray):
     """The same bytes, cut into notional chunks, for storage that is read by range requests."""
 
-    def __init__(self, blob: Blob, offset: int, shape: tuple[int, ...], stored: np.dtype) -> None:
+    def __init__(
+        self,
+        blob: Blob,
+        offset: int,
+        end: int,
+        shape: tuple[int, ...],
+        stored: np.dtype,
+        strides: tuple[int, ...] | None,
+    ) -> None:
         chunks, room = [], max(1, _RANGE_BYTES // stored.itemsize)
         for length in reversed(shape):
             chunks.append(max(1, min(length, room)))
             room //= max(1, length)
+        if strides:
+            chunks[-1] = 1  # A chunk is one run of bytes, so it can't reach into the next slab.
         super().__init__(shape, stored, chunks[::-1], Codec(), None)
-        self._blob, self._offset = blob, offset
+        self._blob, self._offset, self._end = blob, offset, end
+        self._strides = np.array(strides or _row_major_strides(self), np.int64)
         self._at_once = 4096
 
     def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
         corners = np.array(cells, np.int64).reshape(len(cells), self.ndim) * np.array(self.chunks, np.int64)
-        strides = [math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize for axis in range(self.ndim)]
-        starts = (self._offset + corners @ np.array(strides, np.int64)).tolist()
-        end = self._offset + self.nbytes
-        pieces = self._blob.read_many([(start, min(start + self._chunk_bytes, end)) for start in starts])
+        starts = (self._offset + corners @ self._strides).tolist()
+        pieces = self._blob.read_many([(start, min(start + self._chunk_bytes, self._end)) for start in starts])
         return [bytes(piece).ljust(self._chunk_bytes, b"\0") for piece in pieces]
