@@ -39,6 +39,10 @@ def path_of(name: str) -> tuple[str, ...]:
     return tuple(name.split("/"))
 
 
+def within(name: str, group: str) -> bool:
+    return name == group or name.startswith(f"{group}/")
+
+
 def flatten(data: Any) -> dict[str, Any]:
     """The leaves of a TensorDict or of nested dicts, by name."""
     flat: dict[str, Any] = {}

@@ -9,7 +9,7 @@ from datapipe.arrays import Array, ArrayReader, Source
 from datapipe.arrays.source import Selection, copy_selection
 from datapipe.arrays.stored.views import BroadcastArray
 from datapipe.base.errors import DataError
-from datapipe.base.field_names import names_of
+from datapipe.base.field_names import names_of, within
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.options import flag, settings
 from datapipe.readers.vtk.meshes import Mesh, read_mesh
@@ -99,7 +99,7 @@ class VTKReader(ArrayReader):
         mesh = file.mesh()
         arrays: dict[str, Array] = {name: _MeshArray(file, name, values) for name, values in mesh.arrays.items()}
         for name, array in arrays.items():
-            if self._static is not None and not any(f"{name}/".startswith(f"{key}/") for key in self._static):
+            if self._static is not None and not any(within(name, key) for key in self._static):
                 arrays[name] = BroadcastArray(array, (1, *array.shape), (None, *range(array.ndim)))
                 arrays[name].dims = ("time", *array.dims)
         unasked = {

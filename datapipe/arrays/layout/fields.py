@@ -11,6 +11,7 @@ from datapipe.arrays.source import Array, MemoryArray, Source
 from datapipe.arrays.stored.cf import decoded
 from datapipe.arrays.stored.views import with_members
 from datapipe.base.errors import DataError, choices, listing
+from datapipe.base.field_names import within
 from datapipe.base.memory import is_numeric
 
 
@@ -33,7 +34,7 @@ def choose_fields(
     source: Source, wanted: Sequence[str] | None, defaults: Mapping[str, np.ndarray], decode_cf: bool | None
 ) -> ChosenFields:
     for path, problem in source.broken.items():
-        if wanted is None or any(f"{path}/".startswith(f"{name}/") or name.startswith(f"{path}/") for name in wanted):
+        if wanted is None or any(within(path, name) or within(name, path) for name in wanted):
             raise DataError(f"{path!r} {problem}, or choose fields without it.")
     contents = ChosenFields(left_out=source.left_out | source.broken)
     texts, attrs = {}, dict(source.attrs)
@@ -50,7 +51,7 @@ def choose_fields(
                 contents.left_out[name] = f"torch has no dtype {array.dtype}"
     numeric_attrs = _sort_attributes(attrs, contents)
     for name in [*contents.stored, *texts, *defaults] if wanted is None else wanted:
-        below = [path for path in (*contents.stored, *texts) if path.startswith(f"{name}/")] if wanted else []
+        below = [path for path in (*contents.stored, *texts) if within(path, name)] if wanted else []
         for path in [name] if name in contents.stored or name in texts else below:
             (contents.texts if path in texts else contents.numbers)[path] = texts.get(path) or contents.stored[path]
         if name in contents.numbers or name in contents.texts or name in contents.notes or below:

@@ -11,7 +11,7 @@ import numpy as np
 from datapipe.arrays.layout.fields import as_text, choose_fields, locate_axis
 from datapipe.arrays.source import Array, Selection, Source
 from datapipe.base.errors import DataError, choices, listing
-from datapipe.base.field_names import check_field
+from datapipe.base.field_names import check_field, within
 from datapipe.base.limits import check_decoded_size
 from datapipe.base.rng import SampleKey
 from datapipe.selection.crops import Crop
@@ -116,7 +116,7 @@ class Layout:
         """The fields that have, or lie in a group that has, one of these names."""
         found = set()
         for name in names:
-            matches = {path for path in self.contents.stored if path == name or path.startswith(f"{name}/")}
+            matches = {path for path in self.contents.stored if within(path, name)}
             if strict and not matches and name not in self.contents.texts and name not in self._reading.defaults:
                 check_field(name, self.contents.numbers, role)
             found |= matches
