@@ -1,6 +1,5 @@
 """The reader that all array formats share."""
 
-import inspect
 import warnings
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -21,11 +20,11 @@ from datapipe.arrays.source import Source
 from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import Key, flatten, name_of, names_of
 from datapipe.base.memory import as_tensor
-from datapipe.base.options import axis_or_name, check_names, flag, plain, settings
+from datapipe.base.options import axis_or_name, check_options, flag, plain, settings
 from datapipe.base.rng import BatchKeys
 from datapipe.selection.crops import Crop
 from datapipe.selection.windows import TimeWindow
-from datapipe.sources.base import BaseReader, Metadata
+from datapipe.sources.base import Metadata
 from datapipe.sources.detection import reader_class
 from datapipe.sources.indexed import BatchRequest, Reader
 from datapipe.storage.discovery import find_files
@@ -73,7 +72,7 @@ class ArrayReader(Reader):
         storage_options: Mapping[str, Any] | None = None,
         **reader_options: Any,
     ) -> None:
-        check_names(type(self).__name__, reader_options, self._option_names())
+        check_options(type(self), reader_options, *type(self).__mro__)
         super().__init__(**reader_options)
         if not isinstance(default_values, Mapping | None):
             raise DataError(f"default_values must be a dict from field names to values, not {default_values!r}.")
@@ -107,13 +106,6 @@ class ArrayReader(Reader):
     @abstractmethod
     def _open_source(self, location: Location) -> Source:
         """Describe one file without reading its arrays."""
-
-    @classmethod
-    def _option_names(cls) -> set[str]:
-        initialisers = [vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)]
-        parameters = [p for init in initialisers[:-1] for p in inspect.signature(init).parameters.values()]
-        own = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
-        return own | (inspect.signature(BaseReader.__init__).parameters.keys() - {"self"})
 
     def _find(self, path: Any, pattern: str | None, storage: Any) -> tuple[dict[str, list[Location]], bool]:
         self._other_formats: dict[str, ArrayReader] = {}

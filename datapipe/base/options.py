@@ -30,6 +30,24 @@ def check_names(owner: str, given: Iterable[str], known: Collection[str]) -> Non
             raise DataError(f"{owner}: {name!r} is not an option. {choices(name, known, 'Options')}")
 
 
+def check_options(owner: type, given: Iterable[str], *others: type) -> None:
+    """Refuse a name that neither `owner` nor one of `others` takes, itself or by passing it on to a base class."""
+    known: set[str] = set()
+    for kind in (owner, *others):
+        for function in _initialisers(kind):
+            parameters = list(inspect.signature(function).parameters.values())[1:]
+            known |= {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+            if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+                break
+    check_names(owner.__name__, given, known - {"path"})
+
+
+def _initialisers(kind: Any) -> list[Any]:
+    if not isinstance(kind, type):  # A dotted name may lead to a function that makes a reader.
+        return [kind]
+    return [vars(base)["__init__"] for base in kind.__mro__[:-1] if "__init__" in vars(base)]
+
+
 def settings(kind: type[T], value: Any, option: str) -> T:
     """Accept a settings object, or the equal dict or OmegaConf node."""
     if isinstance(value, kind):

@@ -8,11 +8,11 @@ import torch
 import typer
 
 from datapipe.base.errors import DataError, describe
-from datapipe.base.options import plain
+from datapipe.base.options import check_options, plain
 from datapipe.base.ranks import launched_world_size
 from datapipe.loader.loader import DataLoader
 from datapipe.pipeline.dataset import Dataset
-from datapipe.sources.detection import open_reader
+from datapipe.sources.detection import choose_reader
 
 SourcePath = Annotated[str, typer.Argument(help="A file, store, folder, pattern or URL; or a YAML config of the data.")]
 Fields = Annotated[list[str] | None, typer.Option("--fields", "-f", help="Fields to load, separated by commas.")]
@@ -59,12 +59,13 @@ def open_source(path: str, fields: list[str] | None, sample_axis: str | None, se
         options["sample_axis"] = (
             None if sample_axis.lower() in ("none", "null") else int(sample_axis) if numeric else sample_axis
         )
+    kind, options = choose_reader(path, options.pop("format", None), options)
     try:
-        return open_reader(path, **options)
-    except TypeError as error:
-        if "unexpected keyword argument" not in str(error):
-            raise
-        raise DataError(f"{path}: its reader has no option {str(error).rpartition('argument ')[2]}.") from error
+        return kind(path, **options)
+    except TypeError:
+        # Not beforehand: a plugin may take options out of its **kwargs that no signature shows.
+        check_options(kind, options)
+        raise
 
 
 def open_dataset(path: str, fields: list[str] | None, sample_axis: str | None, settings: list[str] | None) -> Dataset:

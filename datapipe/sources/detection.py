@@ -25,12 +25,18 @@ def open_reader(path: Any, *, format: str | None = None, **options: Any) -> Any:
         **options: For the reader.
     """
     path = plain(path)
+    kind, options = choose_reader(path, format, options)
+    return kind(path, **options)
+
+
+def choose_reader(path: Any, format: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The class that `open_reader` builds, and the options that it passes."""
     # A config lists these so that they can be overridden, and not every reader has them.
     options = {name: value for name, value in options.items() if not _is_default(name, value)}
     if format is not None:
-        return resolve("readers", format)(path, **options)
+        return resolve("readers", format), options
     first = next(iter(path.values()), None) if isinstance(path, dict) else path
-    return reader_class(first, options.get("file_pattern"), options.get("storage_options"))(path, **options)
+    return reader_class(first, options.get("file_pattern"), options.get("storage_options")), options
 
 
 def _is_default(name: str, value: Any) -> bool:

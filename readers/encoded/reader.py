@@ -1,6 +1,5 @@
 """What readers of encoded files share: their options, and the step from bytes to samples and batches."""
 
-import inspect
 import numbers
 import threading
 import weakref
@@ -12,7 +11,7 @@ import numpy as np
 
 from datapipe.base.errors import DataError, ShapeError, listing
 from datapipe.base.field_names import check_field, flatten, names_of
-from datapipe.base.options import check_names, integer, one_of, plain, settings
+from datapipe.base.options import integer, one_of, plain, settings
 from datapipe.base.rng import SampleKey
 from datapipe.readers.encoded.decoding import decode, inflated, kind_of, undecodable
 from datapipe.readers.encoded.framing import COLORS, Empty, Framing, check_pixels
@@ -20,7 +19,7 @@ from datapipe.readers.encoded.headers import Header, header_of
 from datapipe.readers.encoded.images import decode_image
 from datapipe.readers.encoded.media import CLIPS, Clip, decode_audio, decode_video
 from datapipe.selection.crops import Crop
-from datapipe.sources.base import BaseReader, Metadata
+from datapipe.sources.base import Metadata
 from datapipe.sources.indexed import BatchRequest, Reader
 
 _PICTURES = ("image", "video")
@@ -55,13 +54,6 @@ class EncodedSample(NamedTuple):
     metadata: Metadata
     names: list[str]
     """Those of `fields` and `values` that a batch has, in its order."""
-
-
-def check_options(owner: type, given: Iterable[str], *others: Any) -> None:
-    """Refuse a name that is no keyword of the initialisers of `owner`, `others` and every reader."""
-    initialisers = [inspect.signature(kind.__init__) for kind in (owner, BaseReader, *others)]  # type: ignore[misc]
-    known = {p.name for init in initialisers for p in init.parameters.values() if p.kind is p.KEYWORD_ONLY}
-    check_names(owner.__name__, given, known)
 
 
 class Decoder:

@@ -13,9 +13,9 @@ import numpy as np
 from datapipe.base.errors import DataError, listing
 from datapipe.base.limits import check_tree
 from datapipe.base.memory import is_numeric
-from datapipe.base.options import one_of, plain
+from datapipe.base.options import check_options, one_of, plain
 from datapipe.readers.encoded.decoding import KINDS, kind_of
-from datapipe.readers.encoded.reader import Decoder, EncodedReader, Member, check_options
+from datapipe.readers.encoded.reader import Decoder, EncodedReader, Member
 from datapipe.readers.files.labels import TABLES, as_labels, class_numbers, read_table
 from datapipe.selection.crops import Crop
 from datapipe.sources.base import Metadata

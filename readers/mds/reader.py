@@ -12,7 +12,8 @@ import numpy as np
 
 from datapipe.base.errors import DataError, describe, listing
 from datapipe.base.field_names import Key, check_field, name_of, names_of
-from datapipe.readers.encoded.reader import Decoder, check_options
+from datapipe.base.options import check_options
+from datapipe.readers.encoded.reader import Decoder
 from datapipe.readers.mds.columns import StoredColumn, encoding_named, split
 from datapipe.readers.mds.shards import INDEX, MDSShard, read_index
 from datapipe.selection.crops import Crop

@@ -16,7 +16,8 @@ import numpy as np
 
 from datapipe.base.errors import DataError
 from datapipe.base.limits import check_decoded_size
-from datapipe.readers.encoded.reader import Decoder, EncodedReader, Member, check_options
+from datapipe.base.options import check_options
+from datapipe.readers.encoded.reader import Decoder, EncodedReader, Member
 from datapipe.readers.tar.format import BLOCK, COMPRESSED, Fields, decompressor
 from datapipe.readers.tar.index import Entry, identity, index_folder, index_of
 from datapipe.readers.tar.stream import TarStreamReader
