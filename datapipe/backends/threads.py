@@ -5,17 +5,14 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from queue import SimpleQueue
 from typing import Any
 
 import torch
 
-from datapipe.backends.base import Backend, Workers
-from datapipe.backends.pacing import Pacer
+from datapipe.backends.base import Backend
 from datapipe.pipeline.job import Job, Loaded
-from datapipe.plan.base import Plan
 from datapipe.sources.stream import StreamReader
 
 _GRACE_SECONDS = 2.0
@@ -90,27 +87,14 @@ class ThreadLoader(Backend):
     name = "threads"
     _pool: _Pool | None = None
 
-    def open(self, job: Job, workers: Workers, plan: Plan | None = None) -> None:
-        super().open(job, workers, plan)
-        needs_threads = workers.timeout or job.memory.pinned or isinstance(job.reader, StreamReader)
-        self._pacer = Pacer(workers.ahead) if workers.by_default and not needs_threads else None
-
     def run(self, tasks: Iterator[Any]) -> Iterator[Loaded]:
         if not self.workers.count:
             yield from self.run_here(tasks)
             return
-        with closing(self._results(tasks, self._ready_pool())) as results:
-            yield from self._pacer.watch(results) if self._pacer else results
-
-    def _results(self, tasks: Iterator[Any], pool: _Pool) -> Generator[Loaded, None, None]:
-        pending, queues, pacer = pool.pending, pool.queues, self._pacer
+        pool = self._ready_pool()
+        pending, queues = pool.pending, pool.queues
         try:
             for number, task in enumerate(tasks):
-                while pending and pacer and pacer.here:
-                    yield self._next(pool)
-                if not pending and pacer and pacer.here:
-                    yield self.job(task, alone=False)
-                    continue
                 pending.append(_Slot(task))
                 queues[number % len(queues)].put(pending[-1])
                 if len(pending) > self.workers.ahead:

@@ -18,7 +18,6 @@ from datapipe.backends import choice
 from datapipe.backends.dali import runtime as dali_runtime
 from datapipe.backends.dali.native import NativeReader
 from datapipe.backends.dali.runtime import Graph
-from datapipe.backends.pacing import Pacer
 from datapipe.base.field_names import flatten
 from datapipe.readers import FileReader, TarReader
 
@@ -275,7 +274,6 @@ def test_two_cores_decode_three_batches_at_once_unless_the_workers_are_set(tmp_p
 
     monkeypatch.setattr(Graph, "run", run_together)
     monkeypatch.setattr(choice, "default_threads", lambda: 2)
-    monkeypatch.setattr(Pacer, "here", True)
     reader = TarReader(shard(tmp_path, 12), fields=["jpg", "cls"], crop=16)
     with dp.DataLoader(reader, 2, backend="dali", num_workers=num_workers) as loader:
         assert [label for batch in loader for label in batch["cls"].tolist()] == list(range(12))

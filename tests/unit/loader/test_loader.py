@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,17 @@ def test_auto_picks_threads_only_for_a_thread_safe_reader(tmp_path):
     assert isinstance(safe.backend, dp.ThreadLoader)
     assert (safe.backend, unsafe.backend, unsafe.num_workers) == ("threads", "torch", 0)
     assert safe.num_workers >= 1
+
+
+def test_default_workers_never_load_in_the_calling_thread():
+    class Watched(Counting):
+        thread_safe = True
+
+        def _load_sample(self, index):
+            return {"here": threading.current_thread() is threading.main_thread()}
+
+    with dp.DataLoader(Watched(2000)) as loader:
+        assert not any(batch["here"].item() for batch in loader)
 
 
 def test_a_backend_can_be_a_config_or_shared_between_loaders():
