@@ -7,45 +7,61 @@ from datapipe.sources.detection import open_reader
 
 if TYPE_CHECKING:
     from datapipe.readers.files.reader import FileReader
-    from datapipe.readers.hdf5.reader import HDF5Reader
-    from datapipe.readers.mat.reader import MatReader
+    from datapipe.readers.hdf5.reader import HDF5Format, HDF5Reader
+    from datapipe.readers.mat.reader import MatFormat, MatReader
     from datapipe.readers.mds.reader import MDSReader
-    from datapipe.readers.netcdf.reader import NetCDFReader
-    from datapipe.readers.numpy import NumpyReader
-    from datapipe.readers.pdebench import PDEBenchReader
+    from datapipe.readers.netcdf.reader import NetCDFFormat, NetCDFReader
+    from datapipe.readers.numpy import NumpyFormat, NumpyReader
+    from datapipe.readers.pdebench import PDEBenchFormat, PDEBenchReader
     from datapipe.readers.shards.reader import TensorShardsReader
     from datapipe.readers.tar.reader import TarReader
-    from datapipe.readers.vtk.reader import VTKReader
-    from datapipe.readers.well.reader import WellReader
-    from datapipe.readers.zarr.reader import ZarrReader
+    from datapipe.readers.vtk.reader import VTKFormat, VTKReader
+    from datapipe.readers.well.reader import WellFormat, WellReader
+    from datapipe.readers.zarr.reader import ZarrFormat, ZarrReader
 
 _MODULES = {
     "FileReader": "files",
+    "HDF5Format": "hdf5",
     "HDF5Reader": "hdf5",
+    "MatFormat": "mat",
     "MatReader": "mat",
     "MDSReader": "mds",
+    "NetCDFFormat": "netcdf",
     "NetCDFReader": "netcdf",
+    "NumpyFormat": "numpy",
     "NumpyReader": "numpy",
+    "PDEBenchFormat": "pdebench",
     "PDEBenchReader": "pdebench",
     "TensorShardsReader": "shards",
     "TarReader": "tar",
+    "VTKFormat": "vtk",
     "VTKReader": "vtk",
+    "WellFormat": "well",
     "WellReader": "well",
+    "ZarrFormat": "zarr",
     "ZarrReader": "zarr",
 }
 
 __all__ = [
     "FileReader",
+    "HDF5Format",
     "HDF5Reader",
     "MDSReader",
+    "MatFormat",
     "MatReader",
+    "NetCDFFormat",
     "NetCDFReader",
+    "NumpyFormat",
     "NumpyReader",
+    "PDEBenchFormat",
     "PDEBenchReader",
     "TarReader",
     "TensorShardsReader",
+    "VTKFormat",
     "VTKReader",
+    "WellFormat",
     "WellReader",
+    "ZarrFormat",
     "ZarrReader",
     "open_reader",
 ]

@@ -11,12 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from datapipe.arrays import Array, ArrayReader, Source
+from datapipe.arrays import Array, ArrayReader, Blob, ContiguousArray, Format, Location, Source
 from datapipe.arrays.source import Read, WholeArray
-from datapipe.arrays.stored.contiguous import ContiguousArray
 from datapipe.arrays.stored.views import ArrayView, ReversedArray
 from datapipe.base.errors import DataError
-from datapipe.storage.location import Blob, Location
 from datapipe.storage.zipped import ZipMembers
 
 _MAX_HEADER = 1 << 20
@@ -25,14 +23,15 @@ _CHECKED_UP_TO = 16 << 20
 _PICKLED = "it holds pickled Python objects, which are never loaded; save it as plain numeric arrays"
 
 
-class NumpyReader(ArrayReader):
-    """Reads `.npy` files, whose array is the field "data", and `.npz` files. The options are `ArrayReader`'s."""
+class NumpyFormat(Format):
+    """`.npy` files, whose array is named "data", and `.npz` files."""
 
+    origin_type = Location
     extensions = (".npy", ".npz")
     signatures = (npy.MAGIC_PREFIX, b"PK\x03\x04")
 
-    def _open_source(self, location: Location) -> Source:
-        blob = location.blob()
+    def open(self, origin: Location) -> Source:
+        blob = origin.blob()
         source = Source(resources=[blob])
         head = blob.head(4096)
         if not head.startswith(npy.MAGIC_PREFIX):
@@ -44,6 +43,10 @@ class NumpyReader(ArrayReader):
         header.check_size(blob.size, "the file")
         source.arrays["data"] = _stored(blob, 0, header)
         return source
+
+
+class NumpyReader(ArrayReader, format=NumpyFormat()):
+    """Reads `.npy` files, whose array is the field "data", and `.npz` files. The options are `ArrayReader`'s."""
 
 
 class NpyHeader(NamedTuple):

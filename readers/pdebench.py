@@ -6,20 +6,56 @@ from typing import Any
 
 import numpy as np
 
-from datapipe.arrays import Array, Source
+from datapipe.arrays import Array, Location, Source
 from datapipe.arrays.source import Read, WholeArray
 from datapipe.arrays.stored.views import ArrayView, BroadcastArray, SlicedArray
 from datapipe.base.errors import DataError, listing
 from datapipe.base.options import one_of
 from datapipe.readers.hdf5.arrays import HDF5File, as_array
 from datapipe.readers.hdf5.reader import open_hdf5
-from datapipe.readers.hdf5.trajectories import TrajectoryReader, labelled
-from datapipe.storage.location import Location
+from datapipe.readers.hdf5.trajectories import TrajectoryFormat, TrajectoryReader, labelled
 
 _TEST_SHARE = 0.1
 
 
-class PDEBenchReader(TrajectoryReader):
+class PDEBenchFormat(TrajectoryFormat):
+    """PDEBench's files. `split` is as for `PDEBenchReader`."""
+
+    def __init__(self, *, split: str | None = None) -> None:
+        self.split = None if split is None else one_of("split", split, ("train", "test"))
+
+    def open(self, origin: Location) -> Source:
+        file = HDF5File(origin.blob())
+        try:
+            names = list(file.open())
+            if names and all(name.isdecimal() for name in names):
+                return self._divided(_grouped(file, sorted(names, key=int)), test_first=False)
+        finally:
+            file.close()
+        source = open_hdf5(origin)
+        if "x-coordinate" in source.arrays:
+            return self._divided(_flat(source), test_first=True)
+        if not {"velocity", "t"} <= source.arrays.keys():
+            raise DataError(
+                f"it has none of PDEBench's layouts: it holds {listing(names, 8)}. Read it with HDF5Reader."
+            )
+        if self.split:
+            raise DataError(
+                "PDEBench has no split of the incompressible flows. Leave out split, and use datapipe.split."
+            )
+        return _incompressible(source)
+
+    def _divided(self, source: Source, test_first: bool) -> Source:
+        for name, array in source.arrays.items():
+            if self.split and array.dims[:1] == ("trajectory",):
+                total = array.shape[0]
+                border = int(total * (_TEST_SHARE if test_first else 1 - _TEST_SHARE))
+                start, stop = (0, border) if (self.split == "test") == test_first else (border, total)
+                source.arrays[name] = SlicedArray(array, 0, start, stop)
+        return source
+
+
+class PDEBenchReader(TrajectoryReader, format=PDEBenchFormat()):
     """Reads PDEBench's files. A sample is a trajectory or, with `time_window`, a window of one.
 
     Fields keep their stored names. The coordinates become "time" and "grid/x", "grid/y" and "grid/z".
@@ -29,41 +65,8 @@ class PDEBenchReader(TrajectoryReader):
         **options: As for `ArrayReader`, but `time_window` needs no `axis`.
     """
 
-    _split: str | None = None
-
     def __init__(self, path: Any, *, split: str | None = None, **options: Any) -> None:
-        self._split = None if split is None else one_of("split", split, ("train", "test"))
-        super().__init__(path, **options)
-
-    def _open_source(self, location: Location) -> Source:
-        file = HDF5File(location.blob())
-        try:
-            names = list(file.open())
-            if names and all(name.isdecimal() for name in names):
-                return self._divided(_grouped(file, sorted(names, key=int)), test_first=False)
-        finally:
-            file.close()
-        source = open_hdf5(location)
-        if "x-coordinate" in source.arrays:
-            return self._divided(_flat(source), test_first=True)
-        if not {"velocity", "t"} <= source.arrays.keys():
-            raise DataError(
-                f"it has none of PDEBench's layouts: it holds {listing(names, 8)}. Read it with HDF5Reader."
-            )
-        if self._split:
-            raise DataError(
-                "PDEBench has no split of the incompressible flows. Leave out split, and use datapipe.split."
-            )
-        return _incompressible(source)
-
-    def _divided(self, source: Source, test_first: bool) -> Source:
-        for name, array in source.arrays.items():
-            if self._split and array.dims[:1] == ("trajectory",):
-                total = array.shape[0]
-                border = int(total * (_TEST_SHARE if test_first else 1 - _TEST_SHARE))
-                start, stop = (0, border) if (self._split == "test") == test_first else (border, total)
-                source.arrays[name] = SlicedArray(array, 0, start, stop)
-        return source
+        super().__init__(path, format=PDEBenchFormat(split=split), **options)
 
 
 def _flat(source: Source) -> Source:

@@ -1,7 +1,6 @@
 """The reader that all array formats share."""
 
 import warnings
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -9,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from datapipe.arrays.filling import read_samples
+from datapipe.arrays.format import Format
 from datapipe.arrays.layout.catalog import Catalog, GroupCatalog, errors_naming
 from datapipe.arrays.layout.fields import choose_fields, locate_axis
 from datapipe.arrays.layout.groups import refuse_numbered_groups
 from datapipe.arrays.layout.index import SampleIndex, WindowIndex
-from datapipe.arrays.layout.joining import check_order_in_time, check_pairs
+from datapipe.arrays.layout.joining import check_order_in_time
 from datapipe.arrays.layout.sample import Layout, ReadOptions
 from datapipe.arrays.layout.timeline import times_of
+from datapipe.arrays.parts import as_format, find_parts, settled_axis
 from datapipe.arrays.source import Source
 from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import Key, flatten, name_of, names_of
@@ -25,20 +26,23 @@ from datapipe.base.rng import BatchKeys
 from datapipe.selection.crops import Crop
 from datapipe.selection.windows import TimeWindow
 from datapipe.sources.base import Metadata
-from datapipe.sources.detection import reader_class
 from datapipe.sources.indexed import BatchRequest, Reader
-from datapipe.storage.discovery import find_files
-from datapipe.storage.location import Location
 
 _WASTE_TO_WARN_OF = 10
 
 
 class ArrayReader(Reader):
-    """Reads files of named arrays. A format defines `_open_source` and `extensions`.
+    """Reads named arrays, from whatever a `Format` can open.
+
+    `class MyReader(ArrayReader, format=MyFormat())` makes a named reader, which can be registered for `open_reader`.
+    A subclass may instead define `_open_source` and `extensions`.
 
     Args:
-        path: A file or store, a folder, a glob, a brace range, a list or a URL. A dict of these joins the files of
-            its values, in order, with each one's fields under its key.
+        path: A file or store, a folder, a glob, a brace range, a URL, an `Origin` or a list of these. A dict joins the
+            files of its values, in order, with each one's fields under its key. Such a part may itself be a dict of
+            its "path", its "format" and, if that is a name, the format's options.
+        format: A `Format`, or the name of a registered array reader. The default is the class's own or, if it has
+            none, the one that the files show.
         fields: The arrays, groups and attributes to load. The default is every array.
         file_pattern: A glob that chooses among a folder's files.
         sample_axis: The axis or dimension along which samples lie, or None if each file is one sample. "auto" is 0 for
@@ -55,11 +59,20 @@ class ArrayReader(Reader):
 
     thread_safe = True
     _fresh_samples = True
+    _array_format: Format | None = None
+
+    def __init_subclass__(cls, format: Format | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if format is not None:
+            cls._array_format = format
+            for name in {"extensions", "signatures", "markers"} - vars(cls).keys():
+                setattr(cls, name, getattr(format, name))
 
     def __init__(
         self,
         path: Any,
         *,
+        format: Format | str | None = None,
         fields: Sequence[Key] | None = None,
         file_pattern: str | None = None,
         sample_axis: int | str | None = "auto",
@@ -88,13 +101,20 @@ class ArrayReader(Reader):
             decode_cf=None if decode_cf is None else flag("decode_cf", decode_cf),
         )
         _check(reading)
-        parts, single = self._find(path := plain(path), file_pattern, storage_options)
-        self._catalog = Catalog(parts, self._open_part, reading)
+        if format is not None:
+            self._array_format = self._checked_format(as_format(format, {}, type(self).__name__))
+        parts = find_parts(self, path := plain(path), file_pattern, storage_options)
+        formats = {label: part.format for label, part in parts.items()}
+        self._catalog = Catalog({label: part.origins for label, part in parts.items()}, formats, reading)
+        self._has_user_format = any(part.runs_user_code for part in parts.values())
         if reading.window and reading.window.across_files and not isinstance(path, list | tuple | dict):
             check_order_in_time(self._catalog.locations)
         if sample_groups is not None:
             self._catalog = GroupCatalog(self._catalog, name_of(sample_groups, "sample_groups"))
         if reading.sample_axis == "auto":
+            reading.sample_axis = settled_axis(self, parts)
+        if reading.sample_axis == "auto":
+            single = all(part.single for part in parts.values())
             reading.sample_axis = self._automatic_axis() if single and sample_groups is None else None
         first = self._catalog.entry(0, strict=True)
         _adopt_dtypes(reading, defaults, first.layout)
@@ -103,30 +123,19 @@ class ArrayReader(Reader):
         _warn_of_waste(first.layout, reading, first.place)
         self._release_handles()
 
-    @abstractmethod
-    def _open_source(self, location: Location) -> Source:
-        """Describe one file without reading its arrays."""
+    def _open_source(self, location: Any) -> Source:
+        """Describe one file, or other origin, without reading its arrays. By default the reader's format does it."""
+        if self._array_format is None:
+            raise DataError(f"{type(self).__name__} has no format. Pass format=, or return a Source from _open_source.")
+        return self._array_format.open(location)
 
-    def _find(self, path: Any, pattern: str | None, storage: Any) -> tuple[dict[str, list[Location]], bool]:
-        self._other_formats: dict[str, ArrayReader] = {}
-        if not isinstance(path, dict):
-            locations, single = find_files(path, self.extensions, self.markers, pattern, storage)
-            return {"": locations}, single
-        parts, singles = {}, []
-        for key, part in path.items():
-            kind = reader_class(part, pattern, storage, prefer=type(self))
-            if not issubclass(kind, ArrayReader):
-                raise DataError(f"path[{key!r}] is read by {kind.__name__}, and only array formats can be joined.")
-            if not isinstance(self, kind):
-                # Only its `_open_source` is used, with the format's default options.
-                self._other_formats[name_of(key)] = kind.__new__(kind)
-            parts[name_of(key)], single = find_files(part, kind.extensions, kind.markers, pattern, storage)
-            singles.append(single)
-        check_pairs(parts, by_name=not all(isinstance(part, list | tuple) for part in path.values()))
-        return parts, all(singles)
-
-    def _open_part(self, label: str, location: Location) -> Source:
-        return self._other_formats.get(label, self)._open_source(location)
+    def _checked_format(self, format: Format) -> Format:
+        own = self._array_format
+        if own is not None and not isinstance(format, type(own)):
+            raise DataError(
+                f"{type(self).__name__} reads with a {type(own).__name__}. For {format!r}, use ArrayReader."
+            )
+        return format
 
     def _automatic_axis(self) -> int | None:
         """For one file: 0, unless time runs along that axis."""
@@ -210,8 +219,12 @@ class ArrayReader(Reader):
         return self._index.time_spans(indices)
 
     @property
-    def _source_locations(self) -> list[Location]:
-        return [location for locations in self._catalog.parts.values() for location in locations]
+    def _source_locations(self) -> list[Any]:
+        return [origin for origins in self._catalog.parts.values() for origin in origins]
+
+    @property
+    def _runs_user_code(self) -> bool:
+        return super()._runs_user_code or self._has_user_format
 
     @property
     def _shape_advice(self) -> str:

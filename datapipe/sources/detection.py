@@ -8,20 +8,23 @@ from datapipe.base.errors import DataError, listing
 from datapipe.base.options import plain
 from datapipe.base.registry import registered, resolve
 from datapipe.sources.base import BaseReader
-from datapipe.storage.discovery import find_files, has_marker
+from datapipe.storage.discovery import find_files, has_marker, is_pathless
 from datapipe.storage.location import Location
 
 _DEFAULTS = {"fields": None, "file_pattern": None, "sample_axis": "auto", "time_window": None}
+_ANY_ARRAYS, _FORMAT = "datapipe.arrays.ArrayReader", "datapipe.arrays.Format"
+"""By name, as the array layer is built on this package."""
 _LOOSE_FILES = "files"
 """The reader of images, audio and the like, which gets what no other claims."""
 
 
-def open_reader(path: Any, *, format: str | None = None, **options: Any) -> Any:
+def open_reader(path: Any, *, format: Any = None, **options: Any) -> Any:
     """Open `path` with the reader for its format, which is told by extension or else by signature.
 
     Args:
         path: As for the readers: a file or store, a folder, a pattern, a list, a dict of these or a URL.
-        format: A registered name such as "hdf5", or a dotted class name, where the format should not be guessed.
+        format: A registered name such as "hdf5", a dotted class name or a `Format` object, where the format
+            should not be guessed.
         **options: For the reader.
     """
     path = plain(path)
@@ -34,8 +37,13 @@ def choose_reader(path: Any, format: Any, options: Mapping[str, Any]) -> tuple[A
     # A config lists these so that they can be overridden, and not every reader has them.
     options = {name: value for name, value in options.items() if not _is_default(name, value)}
     if format is not None:
-        return resolve("readers", format), options
+        kind = resolve("readers", format) if isinstance(format, str) else None
+        if kind is None or (isinstance(kind, type) and issubclass(kind, resolve("readers", _FORMAT))):
+            return resolve("readers", _ANY_ARRAYS), options | {"format": format}
+        return kind, options
     first = next(iter(path.values()), None) if isinstance(path, dict) else path
+    if isinstance(first, dict) or is_pathless(first):
+        return resolve("readers", _ANY_ARRAYS), options
     return reader_class(first, options.get("file_pattern"), options.get("storage_options")), options
 
 
@@ -46,6 +54,7 @@ def _is_default(name: str, value: Any) -> bool:
 def reader_class(
     path: Any, file_pattern: str | None, storage_options: Mapping[str, Any] | None, prefer: Any = None
 ) -> Any:
+    """The first registered reader that claims the files. `prefer`, a reader class or a format, comes before them."""
     kinds = _usable_readers()
     loose = kinds.pop(_LOOSE_FILES, None)
     classes = [*([prefer] if prefer else []), *kinds.values()]
@@ -75,7 +84,7 @@ def reader_class(
         or any(location.kind() == "folder" for location in locations[:8])
     ):
         return loose
-    known = listing((extension for kind in classes for extension in kind.extensions), 40)
+    known = listing(dict.fromkeys(extension for kind in classes for extension in kind.extensions), 40)
     raise DataError(
         f"{locations[0]}: no reader knows this format. Known extensions: {known}. "
         "Name the reader with format=, choose other files with file_pattern, or write a Reader."

@@ -11,7 +11,7 @@ from braceexpand import UnbalancedBracesError, braceexpand  # type: ignore[attr-
 from datapipe.base.errors import DataError, listing
 from datapipe.base.options import plain
 from datapipe.storage.local import LocalLocation
-from datapipe.storage.location import Location
+from datapipe.storage.location import Location, Origin
 from datapipe.storage.urls import Url, without_credentials
 
 MAX_BRACE_PATHS = 1_000_000
@@ -38,6 +38,12 @@ def locate(path: Any, storage_options: Mapping[str, Any] | None = None, markers:
     if storage_options:
         raise DataError(f"{text}: storage_options apply to URLs, and this is a local path. Remove them.")
     return LocalLocation(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
+
+
+def is_pathless(path: Any) -> bool:
+    """Whether this is an origin that is no file or folder, or a list that starts with one."""
+    first = path[0] if isinstance(path, list | tuple) and path else path
+    return isinstance(first, Origin) and not isinstance(first, Location)
 
 
 def natural(location: object) -> tuple[list[Any], str]:

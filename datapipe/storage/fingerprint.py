@@ -3,17 +3,20 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 
-from datapipe.storage.location import Location
+from datapipe.storage.location import Location, Origin
 
 
-def fingerprint(locations: Iterable[Location]) -> str:
+def fingerprint(origins: Iterable[Origin]) -> str:
     """A digest of the names, sizes and times of change of these files, and of all files in these folders.
 
-    For a URL it covers only the name.
+    For a URL it covers only the name, and for an origin that is no path, the name and the stamp.
     """
     digest = hashlib.sha256()
-    for location in locations:
-        for file in _files(location):
+    for origin in origins:
+        if not isinstance(origin, Location):
+            digest.update(ascii((str(origin), origin.stamp())).encode())
+            continue
+        for file in _files(origin):
             stamp = file.stamp()
             # The inode differs between machines that mount one file system.
             digest.update(ascii((str(file), stamp[:2] if isinstance(stamp, tuple) else None)).encode())

@@ -13,14 +13,32 @@ Piece = tuple[str, int | None, int | None]
 """A relative path and a byte range, with the meaning of a slice: `(name, -16, None)` is the last 16 bytes."""
 
 
-class Location(ABC):
+class Origin(ABC):
+    """What a format opens: a file, a store, or anything else that holds arrays. It must pickle, to reach workers."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """Its name in messages. It is the same in every run, and has no credentials."""
+
+    @abstractmethod
+    def stamp(self) -> Hashable:
+        """A value that changes when the data does. It is asked for at every batch, so it must be cheap or None.
+
+        Its `repr` tells a later run whether what was made from this data is still current.
+        """
+
+    def metadata(self) -> dict[str, Any]:
+        """What a sample's metadata says of where it came from."""
+        return {}
+
+
+class Location(Origin):
     """A file or folder. It pickles, holds nothing open, and its `str` has no credentials."""
 
     __slots__ = ()
     remote = False
-
-    @abstractmethod
-    def __str__(self) -> str: ...
 
     @property
     @abstractmethod
@@ -40,10 +58,6 @@ class Location(ABC):
     @abstractmethod
     def glob(self, pattern: str | None = None) -> list["Location"]:
         """The matches of `pattern` within this folder or, without one, of this path read as a pattern."""
-
-    @abstractmethod
-    def stamp(self) -> Hashable:
-        """A value that changes when the file does. It is asked for at every batch, so it must be cheap or None."""
 
     @abstractmethod
     def fetch(self, pieces: Sequence[Piece]) -> list[bytes | None]:

@@ -11,16 +11,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from datapipe.arrays import Array
+from datapipe.arrays import Array, Blob, ChunkedArray, Codec, ContiguousArray
 from datapipe.arrays.source import Selection
-from datapipe.arrays.stored.chunked import Cell, ChunkedArray
-from datapipe.arrays.stored.codecs import Codec
-from datapipe.arrays.stored.contiguous import ContiguousArray
+from datapipe.arrays.stored.chunked import Cell
 from datapipe.base.errors import DataError
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.memory import is_numeric
 from datapipe.storage.handles import Handle
-from datapipe.storage.location import Blob
 
 _SHUFFLE = 2
 _COMPRESSORS = {1: "zlib", 32001: "blosc", 32015: "zstd"}

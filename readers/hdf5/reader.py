@@ -6,24 +6,28 @@ from typing import Any
 import h5py
 import numpy as np
 
-from datapipe.arrays import ArrayReader, Source
+from datapipe.arrays import ArrayReader, Format, Location, Source
 from datapipe.base.limits import check_tree
 from datapipe.readers.hdf5.arrays import HDF5File, as_array
 from datapipe.readers.hdf5.twins import as_twin, remember
-from datapipe.storage.location import Location
 
 _SCALE_BOOKKEEPING = {"CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
 _OUT_OF_REACH = "links to another file, which HDF5 can't reach at a URL. Copy the files to a disk"
 
 
-class HDF5Reader(ArrayReader):
-    """Reads HDF5 files, plugin filters included. The options are `ArrayReader`'s."""
+class HDF5Format(Format):
+    """HDF5 files, plugin filters included."""
 
+    origin_type = Location
     extensions = (".h5", ".hdf5", ".hdf", ".he5")
     signatures = (b"\x89HDF\r\n\x1a\n",)
 
-    def _open_source(self, location: Location) -> Source:
-        return open_hdf5(location)
+    def open(self, origin: Location) -> Source:
+        return open_hdf5(origin)
+
+
+class HDF5Reader(ArrayReader, format=HDF5Format()):
+    """Reads HDF5 files, plugin filters included. The options are `ArrayReader`'s."""
 
 
 def open_hdf5(location: Location, skip: Collection[str] = ()) -> Source:

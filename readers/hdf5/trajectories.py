@@ -8,25 +8,20 @@ from typing import Any
 from datapipe.arrays import Array
 from datapipe.base.errors import DataError
 from datapipe.base.options import settings
-from datapipe.readers.hdf5.reader import HDF5Reader
+from datapipe.readers.hdf5.reader import HDF5Format, HDF5Reader
 from datapipe.selection.windows import TimeWindow
-from datapipe.storage.location import Location
+
+
+class TrajectoryFormat(HDF5Format):
+    """HDF5 files in a known layout, whose dimensions `open` names "trajectory" and "time"."""
+
+    sample_axis = "trajectory"
 
 
 class TrajectoryReader(HDF5Reader):
-    """Reads HDF5 files in a known layout. `_open_source` names the dimensions "trajectory" and "time"."""
+    """Gives a window the time axis of a `TrajectoryFormat`. `open_reader` can't tell its files from other HDF5."""
 
-    # `open_reader` can't tell these files from other HDF5.
-    extensions = signatures = ()  # type: ignore[assignment]
-
-    def __init__(
-        self,
-        path: Any,
-        *,
-        sample_axis: int | str | None = "auto",
-        time_window: TimeWindow | Mapping[str, Any] | None = None,
-        **options: Any,
-    ) -> None:
+    def __init__(self, path: Any, *, time_window: TimeWindow | Mapping[str, Any] | None = None, **options: Any) -> None:
         if time_window is not None:
             window = settings(TimeWindow, time_window, "time_window")
             # Like the data sets' own loaders, count steps and not times, which need not be evenly spaced.
@@ -34,12 +29,7 @@ class TrajectoryReader(HDF5Reader):
             time_window = dataclasses.replace(
                 window, axis="time" if window.axis is None else window.axis, max_gap=max_gap
             )
-        sample_axis = "trajectory" if sample_axis == "auto" else sample_axis
-        super().__init__(path, sample_axis=sample_axis, time_window=time_window, **options)
-
-    def _find(self, path: Any, pattern: str | None, storage: Any) -> tuple[dict[str, list[Location]], bool]:
-        vars(self)["extensions"] = HDF5Reader.extensions
-        return super()._find(path, pattern, storage)
+        super().__init__(path, time_window=time_window, **options)
 
 
 def labelled(array: Array, dims: Sequence[str | None], path: str) -> Array:

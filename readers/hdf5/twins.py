@@ -8,9 +8,7 @@ from typing import Any
 
 import h5py
 
-from datapipe.arrays import Source
-from datapipe.arrays.stored.contiguous import ContiguousArray
-from datapipe.storage.location import Blob
+from datapipe.arrays import Blob, ContiguousArray, Source
 
 _MAX_DESCRIPTION_BYTES = 1 << 16
 _REMEMBERED = 64

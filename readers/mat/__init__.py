@@ -1,5 +1,5 @@
 """MATLAB files."""
 
-from datapipe.readers.mat.reader import MatReader
+from datapipe.readers.mat.reader import MatFormat, MatReader
 
-__all__ = ["MatReader"]
+__all__ = ["MatFormat", "MatReader"]

@@ -15,14 +15,12 @@ from typing import IO, Any, NamedTuple
 import deflate
 import numpy as np
 
-from datapipe.arrays import Array, Source
-from datapipe.arrays.stored.contiguous import ContiguousArray
+from datapipe.arrays import Array, Blob, ContiguousArray, Source
 from datapipe.base.errors import DataError, describe
 from datapipe.base.limits import check_decoded_size, check_tree
 from datapipe.base.locks import ForkSafeLock
 from datapipe.readers.mat.values import NUMBERS, add_numbers, add_text, leave_out
 from datapipe.storage.handles import DECODED, Handle
-from datapipe.storage.location import Blob
 
 _STORED = {
     1: "i1",

@@ -4,40 +4,44 @@ import functools
 
 import numpy as np
 
-from datapipe.arrays import Array, ArrayReader, MemoryArray, Source
+from datapipe.arrays import Array, ArrayReader, Format, Location, MemoryArray, Source
 from datapipe.arrays.stored.views import MemberArray
 from datapipe.base.errors import DataError
-from datapipe.readers.hdf5.reader import HDF5Reader, open_hdf5
+from datapipe.readers.hdf5.reader import HDF5Format, open_hdf5
 from datapipe.readers.mat.classic import open_version_4, open_version_5
 from datapipe.readers.mat.values import NUMBERS, add_numbers, add_text, leave_out
-from datapipe.storage.location import Location
 
 _VERSION_5 = {b"\x00\x01IM": "<", b"\x01\x00MI": ">"}
 
 
-class MatReader(ArrayReader):
-    """Reads MATLAB files of any version, in MATLAB's axis order. A struct is a group, and chars are metadata.
+class MatFormat(Format):
+    """MATLAB files of any version."""
 
-    The options are `ArrayReader`'s.
-    """
-
+    origin_type = Location
     extensions = (".mat",)
     signatures = (b"MATLAB 5.0 MAT-file", b"MATLAB 7.3 MAT-file")
 
-    def _open_source(self, location: Location) -> Source:
-        blob = location.blob()
+    def open(self, origin: Location) -> Source:
+        blob = origin.blob()
         head = blob.head(1024)
         if order := _VERSION_5.get(head[124:128]):
             return open_version_5(blob, order)
         if b"\0" in head[:4]:
             return open_version_4(blob)
         blob.close()
-        if head[512:].startswith(HDF5Reader.signatures):
-            return _from_hdf5(open_hdf5(location, skip=("#refs#", "#subsystem#")))
+        if head[512:].startswith(HDF5Format.signatures):
+            return _from_hdf5(open_hdf5(origin, skip=("#refs#", "#subsystem#")))
         raise DataError(
             f"it starts with {head[:16]!r}, as no MATLAB file does. Copy it again or, in Octave, save it with -v7. "
             "Plain HDF5 is for HDF5Reader."
         )
+
+
+class MatReader(ArrayReader, format=MatFormat()):
+    """Reads MATLAB files of any version, in MATLAB's axis order. A struct is a group, and chars are metadata.
+
+    The options are `ArrayReader`'s.
+    """
 
 
 def _from_hdf5(stored: Source) -> Source:

@@ -1,5 +1,5 @@
 """NetCDF files."""
 
-from datapipe.readers.netcdf.reader import NetCDFReader
+from datapipe.readers.netcdf.reader import NetCDFFormat, NetCDFReader
 
-__all__ = ["NetCDFReader"]
+__all__ = ["NetCDFFormat", "NetCDFReader"]

@@ -5,11 +5,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from datapipe.arrays import Source
-from datapipe.arrays.stored.contiguous import ContiguousArray
+from datapipe.arrays import Blob, ContiguousArray, Source
 from datapipe.base.errors import DataError
 from datapipe.base.limits import check_header_size, check_tree
-from datapipe.storage.location import Blob
 
 SIGNATURES = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 _TYPES = dict(enumerate(map(np.dtype, ["i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8"]), 1))

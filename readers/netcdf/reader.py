@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from datapipe.arrays import Array, ArrayReader, Source
+from datapipe.arrays import Array, ArrayReader, Format, Location, Source
 from datapipe.arrays.source import Read
 from datapipe.arrays.stored.views import ArrayView, PaddedArray
 from datapipe.base.errors import DataError
-from datapipe.readers.hdf5.reader import HDF5Reader, open_hdf5
+from datapipe.readers.hdf5.reader import HDF5Format, open_hdf5
 from datapipe.readers.netcdf.classic import SIGNATURES, open_classic
-from datapipe.storage.location import Location
 
 _BOOKKEEPING = {"NAME", "_Netcdf4Dimid", "_Netcdf4Coordinates", "_NCProperties", "_nc3_strict"}
 _ONLY_A_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
@@ -24,20 +23,21 @@ _DEFAULT_FILLS = {
 }
 
 
-class NetCDFReader(ArrayReader):
-    """Reads classic and NetCDF-4 files, with named dimensions and CF decoding. The options are `ArrayReader`'s."""
+class NetCDFFormat(Format):
+    """Classic and NetCDF-4 files."""
 
+    origin_type = Location
     extensions = (".nc", ".nc4", ".nc3", ".cdf", ".netcdf")
     signatures = SIGNATURES
 
-    def _open_source(self, location: Location) -> Source:
-        blob = location.blob()
+    def open(self, origin: Location) -> Source:
+        blob = origin.blob()
         head = blob.head(4096)
         blob.close()
         if head.startswith(SIGNATURES):
             source = open_classic(blob)
-        elif HDF5Reader.signatures[0] in head:
-            source = _open_version_4(location)
+        elif HDF5Format.signatures[0] in head:
+            source = _open_version_4(origin)
         else:
             advice = "Unzip it" if head.startswith((b"PK", b"\x1f\x8b")) else "Copy it again, or convert it"
             raise DataError(f"it starts with {head[:8]!r}, as no NetCDF file does. {advice}.")
@@ -49,6 +49,10 @@ class NetCDFReader(ArrayReader):
             if array.dtype == "S1" and array.ndim and array.shape[-1] and array.dims[-1] not in in_use - {None}:
                 source.arrays[name] = _Strings(array)
         return source
+
+
+class NetCDFReader(ArrayReader, format=NetCDFFormat()):
+    """Reads classic and NetCDF-4 files, with named dimensions and CF decoding. The options are `ArrayReader`'s."""
 
 
 def _tidied(attrs: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,5 @@
 """VTK and STL meshes."""
 
-from datapipe.readers.vtk.reader import VTKReader
+from datapipe.readers.vtk.reader import VTKFormat, VTKReader
 
-__all__ = ["VTKReader"]
+__all__ = ["VTKFormat", "VTKReader"]

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from datapipe.arrays import Blob
 from datapipe.base.errors import DataError, listing
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.optional import require
-from datapipe.storage.location import Blob
 
 _XML_KINDS = {
     b"UnstructuredGrid": ".vtu",

@@ -1,22 +1,22 @@
 """VTK and STL meshes. `vtk_meshes` parses them."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from datapipe.arrays import Array, ArrayReader, Source
+from datapipe.arrays import Array, ArrayReader, Format, Location, Source
 from datapipe.arrays.source import Selection, copy_selection
 from datapipe.arrays.stored.views import BroadcastArray
 from datapipe.base.errors import DataError
-from datapipe.base.field_names import names_of, within
+from datapipe.base.field_names import Key, names_of, within
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.options import flag, settings
 from datapipe.readers.vtk.meshes import Mesh, read_mesh
 from datapipe.selection.windows import TimeWindow
 from datapipe.sources.indexed import BatchRequest
 from datapipe.storage.handles import DECODED, Handle
-from datapipe.storage.location import Location
 
 _DERIVED = {
     "connectivity": ("connectivity", "corner"),
@@ -33,7 +33,56 @@ _DERIVED = {
 _ROWS = {"points": "point", "point_data": "point", "cell_data": "cell"} | {k: row for k, (_, row) in _DERIVED.items()}
 
 
-class VTKReader(ArrayReader):
+class VTKFormat(Format):
+    """VTK and STL meshes. The flags that add computed arrays are as for `VTKReader`.
+
+    Args:
+        time_step: Give the arrays a first axis "time" of length 1, so that a window can join files.
+        static_fields: The arrays that get no such axis.
+    """
+
+    origin_type = Location
+    extensions = (".vtu", ".vtp", ".vtk", ".stl", ".vti", ".vtr", ".vts")
+    signatures = (b"# vtk DataFile", b"<VTKFile", b'<?xml version="1.0"?>\n<VTKFile')
+    sample_axis = None
+
+    def __init__(
+        self,
+        *,
+        connectivity: bool = False,
+        cells: bool = False,
+        edges: bool = False,
+        cell_centers: bool = False,
+        normals: bool = False,
+        point_normals: bool = False,
+        areas: bool = False,
+        time_step: bool = False,
+        static_fields: Sequence[Key] = (),
+    ) -> None:
+        flags = {"connectivity": connectivity, "cells": cells, "edges": edges, "cell_centers": cell_centers}
+        flags |= {"normals": normals, "point_normals": point_normals, "areas": areas}
+        self.derived = tuple(option for option, value in flags.items() if flag(option, value))
+        self.time_step, self.static_fields = flag("time_step", time_step), names_of(static_fields, "static_fields")
+        if self.static_fields and not self.time_step:
+            raise DataError("VTKFormat's static_fields apply only with time_step=True. Leave them out.")
+
+    def open(self, origin: Location) -> Source:
+        file = _MeshFile(origin, self.derived)
+        mesh = file.mesh()
+        arrays: dict[str, Array] = {name: _MeshArray(file, name, values) for name, values in mesh.arrays.items()}
+        for name, array in arrays.items():
+            if self.time_step and not any(within(name, key) for key in self.static_fields):
+                arrays[name] = BroadcastArray(array, (1, *array.shape), (None, *range(array.ndim)))
+                arrays[name].dims = ("time", *array.dims)
+        unasked = {
+            name: f"computed by VTKReader with {option}=True"
+            for name, (option, _) in _DERIVED.items()
+            if name not in arrays
+        }
+        return Source(arrays, mesh.attrs, mesh.left_out | unasked, resources=[file])
+
+
+class VTKReader(ArrayReader, format=VTKFormat()):
     """Reads a mesh as one sample: "points", "point_data/*", "cell_data/*" and "field_data/*".
 
     Each flag adds the field of its name, and so does listing that name in `fields`. Indices are int64, and computed
@@ -50,12 +99,6 @@ class VTKReader(ArrayReader):
         **options: As for `ArrayReader`.
     """
 
-    extensions = (".vtu", ".vtp", ".vtk", ".stl", ".vti", ".vtr", ".vts")
-    signatures = (b"# vtk DataFile", b"<VTKFile", b'<?xml version="1.0"?>\n<VTKFile')
-    _derived: frozenset[str] = frozenset()
-    _static: tuple[str, ...] | None = None
-    """Where each file is a time step, the fields that don't get a time axis."""
-
     def __init__(
         self,
         path: Any,
@@ -67,47 +110,34 @@ class VTKReader(ArrayReader):
         normals: bool = False,
         point_normals: bool = False,
         areas: bool = False,
+        fields: Sequence[Key] | None = None,
+        static_fields: Sequence[Key] = (),
+        time_window: TimeWindow | Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         flags = {"connectivity": connectivity, "cells": cells, "edges": edges, "cell_centers": cell_centers}
         flags |= {"normals": normals, "point_normals": point_normals, "areas": areas}
         asked = [option for option, value in flags.items() if flag(option, value)]
-        listed = [] if options.get("fields") is None else names_of(options["fields"])
+        listed = () if fields is None else names_of(fields)
         joined = hasattr(path, "keys")
 
         def own(names: Any) -> tuple[str, ...]:
             return tuple(name.partition("/")[2] if joined else name for name in names_of(names))
 
         if listed and not joined:
-            options["fields"] = [*listed, *(name for name, (option, _) in _DERIVED.items() if option in asked)]
+            fields = [*listed, *(name for name, (option, _) in _DERIVED.items() if option in asked)]
         elif listed and (unlisted := set(asked) - set(own(listed))):
             raise DataError(f"With joined files, list '<key>/{min(unlisted)}' in fields in place of its flag.")
-        self._derived = frozenset([*asked, *(_DERIVED[name][0] for name in own(listed) if name in _DERIVED)])
-        if options.get("time_window") is not None:
-            window = settings(TimeWindow, options["time_window"], "time_window")
-            if window.axis in (None, 0, "time"):
-                if not window.across_files:
-                    raise DataError("A mesh file is one time step. Set the window's across_files=True to join them.")
-                options["time_window"] = dataclasses.replace(window, axis="time")
-                self._static = own([*names_of(options.get("static_fields") or ()), *window.constant_fields])
-        if options.get("sample_axis", "auto") == "auto":
-            options["sample_axis"] = None
-        super().__init__(path, **options)
-
-    def _open_source(self, location: Location) -> Source:
-        file = _MeshFile(location, self._derived)
-        mesh = file.mesh()
-        arrays: dict[str, Array] = {name: _MeshArray(file, name, values) for name, values in mesh.arrays.items()}
-        for name, array in arrays.items():
-            if self._static is not None and not any(within(name, key) for key in self._static):
-                arrays[name] = BroadcastArray(array, (1, *array.shape), (None, *range(array.ndim)))
-                arrays[name].dims = ("time", *array.dims)
-        unasked = {
-            name: f"computed by VTKReader with {option}=True"
-            for name, (option, _) in _DERIVED.items()
-            if name not in arrays
-        }
-        return Source(arrays, mesh.attrs, mesh.left_out | unasked, resources=[file])
+        flags |= {_DERIVED[name][0]: True for name in own(listed) if name in _DERIVED}
+        window = None if time_window is None else settings(TimeWindow, time_window, "time_window")
+        time_step, static = False, tuple[str, ...]()
+        if window is not None and window.axis in (None, 0, "time"):
+            if not window.across_files:
+                raise DataError("A mesh file is one time step. Set the window's across_files=True to join them.")
+            window = dataclasses.replace(window, axis="time")
+            time_step, static = True, own([*names_of(static_fields or ()), *window.constant_fields])
+        format = VTKFormat(**flags, time_step=time_step, static_fields=static)
+        super().__init__(path, format=format, fields=fields, static_fields=static_fields, time_window=window, **options)
 
     def _load_batch(self, request: BatchRequest) -> None:
         """A batch is filled field by field, which would parse its files again and again once they outgrow the cache."""
@@ -116,7 +146,7 @@ class VTKReader(ArrayReader):
 class _MeshFile:
     """A file's arrays: in memory while the budget allows, and otherwise parsed again."""
 
-    def __init__(self, location: Location, derived: frozenset[str]) -> None:
+    def __init__(self, location: Location, derived: Sequence[str]) -> None:
         self._blob, self._derived = location.blob(), derived
         self._kept = Handle(self._parse, DECODED)
         self._lock = ForkSafeLock()

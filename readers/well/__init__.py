@@ -1,5 +1,5 @@
 """The Well's data sets."""
 
-from datapipe.readers.well.reader import WellReader
+from datapipe.readers.well.reader import WellFormat, WellReader
 
-__all__ = ["WellReader"]
+__all__ = ["WellFormat", "WellReader"]

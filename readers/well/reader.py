@@ -4,17 +4,26 @@ from typing import Any
 
 import numpy as np
 
-from datapipe.arrays import Source
+from datapipe.arrays import Location, Source
 from datapipe.base.errors import DataError, choices, describe, listing
 from datapipe.base.options import flag, plain
 from datapipe.readers.hdf5.reader import open_hdf5
-from datapipe.readers.hdf5.trajectories import TrajectoryReader
+from datapipe.readers.hdf5.trajectories import TrajectoryFormat, TrajectoryReader
 from datapipe.readers.well.layout import as_trajectories
 from datapipe.storage.discovery import locate
-from datapipe.storage.location import Location
 
 
-class WellReader(TrajectoryReader):
+class WellFormat(TrajectoryFormat):
+    """Files in The Well's layout. `boundary_masks` is as for `WellReader`."""
+
+    def __init__(self, *, boundary_masks: bool = False) -> None:
+        self.boundary_masks = flag("boundary_masks", boundary_masks)
+
+    def open(self, origin: Location) -> Source:
+        return as_trajectories(open_hdf5(origin), self.boundary_masks)
+
+
+class WellReader(TrajectoryReader, format=WellFormat()):
     """Reads files in The Well's layout. A sample is a trajectory or, with `time_window`, a window of one.
 
     Fields keep their names and stay apart. Beside them are "scalars/*", "grid/*", "time" and "boundary_conditions".
@@ -27,10 +36,8 @@ class WellReader(TrajectoryReader):
         **options: As for `ArrayReader`, but `time_window` needs no `axis`.
     """
 
-    _boundary_masks = False
-
     def __init__(self, path: Any, *, split: str | None = None, boundary_masks: bool = False, **options: Any) -> None:
-        self._boundary_masks = flag("boundary_masks", boundary_masks)
+        format = WellFormat(boundary_masks=boundary_masks)
         path, self._storage = plain(path), plain(options.get("storage_options"))
         self._folder = None
         if split is not None and isinstance(path, list | tuple):
@@ -42,10 +49,7 @@ class WellReader(TrajectoryReader):
             folder = locate(path, self._storage)
             if not folder.remote and (splits := _splits(folder.child("data"))):
                 raise DataError(f"{folder} is a whole data set. Choose a part with split=: {listing(splits)}.")
-        super().__init__(path, **options)
-
-    def _open_source(self, location: Location) -> Source:
-        return as_trajectories(open_hdf5(location), self._boundary_masks)
+        super().__init__(path, format=format, **options)
 
     def normalization(self, stats_file: Any = None, *, min_std: float = 1e-4) -> dict[str, Any]:
         """The arguments with which `Normalize` standardizes this reader's fields by the published statistics.

@@ -1,5 +1,5 @@
 """Zarr stores."""
 
-from datapipe.readers.zarr.reader import ZarrReader
+from datapipe.readers.zarr.reader import ZarrFormat, ZarrReader
 
-__all__ = ["ZarrReader"]
+__all__ = ["ZarrFormat", "ZarrReader"]

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datapipe.arrays import Array
-from datapipe.arrays.stored.chunked import Cell, ChunkedArray
-from datapipe.arrays.stored.codecs import COMPRESSORS, Codec, checked
+from datapipe.arrays import Array, ChunkedArray, Codec
+from datapipe.arrays.stored.chunked import Cell
+from datapipe.arrays.stored.codecs import COMPRESSORS, checked
 from datapipe.base.errors import DataError
 from datapipe.base.limits import check_header_size
 from datapipe.base.memory import TORCH_DTYPES, is_numeric

@@ -4,13 +4,12 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from datapipe.arrays import ArrayReader, Source
+from datapipe.arrays import ArrayReader, Format, Location, Source
 from datapipe.base.errors import DataError
 from datapipe.base.limits import MAX_HEADER_BYTES, check_header_size, check_tree
 from datapipe.base.options import one_of
 from datapipe.readers.zarr.arrays import as_array
 from datapipe.readers.zarr.stores import Store, open_store
-from datapipe.storage.location import Location
 
 _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
 
@@ -18,7 +17,35 @@ Node = dict[str, Any]
 """An array's or group's metadata. One of version 2 gets version 3's "node_type" and "attributes"."""
 
 
-class ZarrReader(ArrayReader):
+class ZarrFormat(Format):
+    """Zarr stores of version 2 or 3. `missing_chunks` is as for `ZarrReader`."""
+
+    origin_type = Location
+    extensions = (".zarr", ".zarr.zip", ".zip")
+    markers = ("zarr.json", ".zgroup", ".zarray", ".zmetadata")
+
+    def __init__(self, *, missing_chunks: str = "fill") -> None:
+        self.missing_chunks = one_of("missing_chunks", missing_chunks, ("fill", "error"))
+
+    def open(self, origin: Location) -> Source:
+        store = open_store(origin)
+        source = Source(resources=[store])
+        for count, (path, node) in enumerate(_nodes(store, source)):
+            check_tree(path, count)
+            if node["node_type"] == "group":
+                prefix = f"{path}/" if path else ""
+                source.attrs.update((prefix + name, value) for name, value in node.get("attributes", {}).items())
+                continue
+            array = as_array(store, path, node, self.missing_chunks == "error")
+            if isinstance(array, str):
+                source.left_out[path or "data"] = array
+            else:
+                source.arrays[path or "data"] = array
+                source.cf |= any(array.dims)
+        return source
+
+
+class ZarrReader(ArrayReader, format=ZarrFormat()):
     """Reads Zarr stores of version 2 or 3, sharded or zipped. A store whose root is an array has the field "data".
 
     Args:
@@ -27,30 +54,8 @@ class ZarrReader(ArrayReader):
         **options: As for `ArrayReader`.
     """
 
-    extensions = (".zarr", ".zarr.zip", ".zip")
-    markers = ("zarr.json", ".zgroup", ".zarray", ".zmetadata")
-    _strict = False
-
     def __init__(self, path: Any, *, missing_chunks: str = "fill", **options: Any) -> None:
-        self._strict = one_of("missing_chunks", missing_chunks, ("fill", "error")) == "error"
-        super().__init__(path, **options)
-
-    def _open_source(self, location: Location) -> Source:
-        store = open_store(location)
-        source = Source(resources=[store])
-        for count, (path, node) in enumerate(_nodes(store, source)):
-            check_tree(path, count)
-            if node["node_type"] == "group":
-                prefix = f"{path}/" if path else ""
-                source.attrs.update((prefix + name, value) for name, value in node.get("attributes", {}).items())
-                continue
-            array = as_array(store, path, node, self._strict)
-            if isinstance(array, str):
-                source.left_out[path or "data"] = array
-            else:
-                source.arrays[path or "data"] = array
-                source.cf |= any(array.dims)
-        return source
+        super().__init__(path, format=ZarrFormat(missing_chunks=missing_chunks), **options)
 
 
 def _nodes(store: Store, source: Source) -> Iterator[tuple[str, Node]]:

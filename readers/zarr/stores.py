@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from datapipe.arrays import Location
 from datapipe.base.errors import DataError
-from datapipe.storage.location import Location, Piece
+from datapipe.storage.location import Piece
 from datapipe.storage.zipped import ZipMembers
 
 _NODE_FILES = ("zarr.json", ".zgroup", ".zarray")

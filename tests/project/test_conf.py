@@ -111,7 +111,7 @@ def test_auto_passes_on_no_option_that_a_format_lacks():
 @pytest.mark.parametrize(
     ("group", "choice", "target", "left_out"),
     [
-        ("reader", "hdf5", ArrayReader, []),
+        ("reader", "hdf5", ArrayReader, ["format"]),
         ("dataset", "default", dp.Dataset, []),
         ("loader", "default", dp.DataLoader, ["sampler"]),
     ],

@@ -1,16 +1,17 @@
 """The layouts of a reader's files: learnt on first use, and again if a file changes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from datapipe.arrays.format import Format
 from datapipe.arrays.layout.groups import split_groups
 from datapipe.arrays.layout.joining import joined
 from datapipe.arrays.layout.sample import Layout, ReadOptions
 from datapipe.arrays.source import Source
 from datapipe.base.errors import DataError, describe
 from datapipe.base.locks import ForkSafeLock
-from datapipe.storage.location import Location
+from datapipe.storage.location import Location, Origin
 
 _REMEMBERED = 1 << 15
 
@@ -40,7 +41,7 @@ class CatalogEntry:
 
     __slots__ = ("layout", "place", "stamps")
 
-    def __init__(self, place: str, layout: Layout, stamps: list[tuple[Location, Any]]) -> None:
+    def __init__(self, place: str, layout: Layout, stamps: list[tuple[Origin, Any]]) -> None:
         self.place, self.layout, self.stamps = place, layout, stamps
 
     def __str__(self) -> str:
@@ -54,15 +55,15 @@ class CatalogEntry:
 
 
 class Catalog:
-    """File number n is made of the nth location of every part. One unlabelled part is the usual case."""
+    """File number n is made of the nth origin of every part. One unlabelled part is the usual case."""
 
     def __init__(
         self,
-        parts: Mapping[str, Sequence[Location]],
-        open_source: Callable[[str, Location], Source],
+        parts: Mapping[str, Sequence[Origin]],
+        formats: Mapping[str, Format],
         reading: ReadOptions,
     ) -> None:
-        self.parts, self._open_source, self.reading = parts, open_source, reading
+        self.parts, self.formats, self.reading = parts, formats, reading
         self.locations = next(iter(parts.values()))
         self.extents: list[tuple[int, int]] | None = None
         """The rows and frames of each file, once samples have been numbered by them."""
@@ -87,7 +88,9 @@ class Catalog:
         sources = {}
         for label, locations in self.parts.items():
             with errors_naming(locations[file]):
-                sources[label] = self._open_source(label, locations[file])
+                sources[label] = source = self.formats[label].open(locations[file])
+                if not isinstance(source, Source):
+                    raise DataError(f"{self.formats[label]!r} must give a Source, not a {type(source).__name__}.")
         return sources[""] if "" in sources else joined(sources, self.reading.decode_cf)
 
     def entry(self, file: int, *, strict: bool = False) -> CatalogEntry:
@@ -137,7 +140,7 @@ class GroupCatalog(Catalog):
         self._groups: dict[int, tuple[Any, dict[str, Source]]] = {}
         self._members = [(file, group) for file in range(len(files)) for group in self._groups_of(file)]
         parts = {label: [locations[file] for file, _ in self._members] for label, locations in files.parts.items()}
-        super().__init__(parts, files._open_source, files.reading)
+        super().__init__(parts, files.formats, files.reading)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_groups": {}}
@@ -145,8 +148,13 @@ class GroupCatalog(Catalog):
     def _groups_of(self, file: int, anew: bool = False) -> dict[str, Source]:
         stamps = [locations[file].stamp() for locations in self._files.parts.values()]
         known = self._groups.get(file)
+        origin = self._files.locations[file]
         # A store's own stamp does not show that one of its arrays was rewritten.
-        if known is None or known[0] != stamps or (anew and self._files.locations[file].kind() == "folder"):
+        if (
+            known is None
+            or known[0] != stamps
+            or (anew and (not isinstance(origin, Location) or origin.kind() == "folder"))
+        ):
             with errors_naming(self._files.place(file)):
                 known = self._groups[file] = stamps, split_groups(self._files.source(file), self._pattern)
         return known[1]

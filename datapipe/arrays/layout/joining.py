@@ -1,14 +1,16 @@
 """Files that belong together: the parts of one sample, and the pieces of one series."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from datapipe.arrays.source import Source
 from datapipe.arrays.stored.cf import decoded
 from datapipe.base.errors import DataError, listing
 from datapipe.storage.discovery import natural
-from datapipe.storage.location import Location
+from datapipe.storage.location import Location, Origin
 
 
 def joined(sources: Mapping[str, Source], decode_cf: bool | None) -> Source:
@@ -24,12 +26,12 @@ def joined(sources: Mapping[str, Source], decode_cf: bool | None) -> Source:
     return whole
 
 
-def check_pairs(parts: Mapping[str, Sequence[Location]], *, by_name: bool) -> None:
+def check_pairs(parts: Mapping[str, Sequence[Origin]], *, by_name: bool) -> None:
     if len({len(locations) for locations in parts.values()}) != 1:
         counts = listing(f"{key}: {len(locations)}" for key, locations in parts.items())
         raise DataError(f"The parts of path pair up file by file, but their numbers of files differ ({counts}).")
-    first, *others = parts.values()
-    for other in others if by_name else ():
+    named: list[Any] = [origins for origins in parts.values() if all(isinstance(one, Location) for one in origins)]
+    for first, other in itertools.product(named[:1], named[1:]) if by_name else ():
         alike = [_case(one) == _case(two) for one, two in zip(first, other, strict=True)]
         if any(alike) and not all(alike):
             odd = alike.index(False)
@@ -46,10 +48,10 @@ def _case(location: Location) -> int | str:
     return int(numbers[-1]) if numbers else stem
 
 
-def check_order_in_time(locations: Sequence[Location]) -> None:
+def check_order_in_time(locations: Sequence[Origin]) -> None:
     """Natural order puts t0.5 before t0.25, which is right for versions and wrong for times."""
 
-    def by_value(location: Location) -> list[float | str]:
+    def by_value(location: Origin) -> list[float | str]:
         parts = re.split(r"([0-9]+(?:\.[0-9]+)?)", str(location).casefold())
         return [float(part) if place % 2 else part for place, part in enumerate(parts)]
 

@@ -10,6 +10,8 @@ import deflate
 import numpy as np
 import zstandard
 
+from datapipe.base.options import one_of
+
 _BLOSC_SIZES = struct.Struct("<4xI4xI")
 _BLOSC_STORED = struct.Struct("<4B5I")
 """Two versions, flags, element size; bytes in all, in a block and in the frame; the block's offset and its bytes."""
@@ -84,11 +86,18 @@ def checked(data: Any) -> Any:
 
 @dataclass(frozen=True)
 class Codec:
-    """Bytes that were shuffled in elements of `shuffle` bytes, then compressed, then given a CRC-32C; each optional."""
+    """Bytes that were shuffled in elements of `shuffle` bytes, then compressed, then given a CRC-32C; each optional.
+
+    The compressor is "zstd", "blosc", "zlib" or "gzip".
+    """
 
     compressor: str | None = None
     shuffle: int = 1
     checksum: bool = False
+
+    def __post_init__(self) -> None:
+        if self.compressor is not None and self.compressor not in COMPRESSORS:
+            one_of("compressor", self.compressor, sorted(COMPRESSORS))
 
     def decode_rows(self, chunks: Sequence[Any], rows: np.ndarray) -> bool:
         """Try to decode each chunk into its row in one call, as giving up the GIL costs more than a small chunk does.

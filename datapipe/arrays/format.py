@@ -1,0 +1,33 @@
+"""What a file format is to the array layer: a small object that opens a source."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from datapipe.arrays.source import Source
+from datapipe.storage.location import Origin
+
+
+class Format(ABC):
+    """Describes what one file, store or other origin holds. It has only its options, and must pickle.
+
+    Attributes:
+        extensions: How the names of its files end, in lower case. With none, every file of a folder is taken.
+        signatures: How its files begin.
+        markers: Files whose presence makes a folder one store of this format.
+        origin_type: The class of what `open` takes, or a tuple of classes. Paths and URLs come as a `Location`.
+        sample_axis: What `sample_axis="auto"` stands for, where the format settles that.
+    """
+
+    extensions: tuple[str, ...] = ()
+    signatures: tuple[bytes, ...] = ()
+    markers: tuple[str, ...] = ()
+    origin_type: type | tuple[type, ...] = Origin
+    sample_axis: int | str | None = "auto"
+
+    @abstractmethod
+    def open(self, origin: Any) -> Source:
+        """Describe `origin` without reading its arrays. It is called again in workers, and when the stamp changes."""
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({options})"

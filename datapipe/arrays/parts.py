@@ -1,0 +1,167 @@
+"""From a reader's `path` to its parts: for each, the origins and the format that opens them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from datapipe.arrays.format import Format
+from datapipe.arrays.layout.joining import check_pairs
+from datapipe.arrays.source import Source
+from datapipe.base.errors import DataError
+from datapipe.base.field_names import name_of
+from datapipe.base.options import check_names, check_options
+from datapipe.base.registry import resolve
+from datapipe.base.rng import is_user_code
+from datapipe.sources.detection import reader_class
+from datapipe.storage.discovery import find_files, is_pathless
+from datapipe.storage.location import Location, Origin
+
+_PART_KEYS = ("path", "format", "file_pattern", "storage_options")
+
+
+class Part(NamedTuple):
+    format: Format
+    origins: list[Origin]
+    single: bool
+    """Whether it was given as one origin, rather than a folder, a pattern or a list."""
+    listed: bool
+    """Whether the user gave the order."""
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.format.runs_user_code if isinstance(self.format, ReaderFormat) else is_user_code(self.format)
+
+
+class ReaderFormat(Format):
+    """An `ArrayReader` as a format, so that its `_open_source`, and the extensions that it declares, have their say."""
+
+    def __init__(self, reader: Any) -> None:
+        self._reader = reader
+        self.inner: Format | None = reader._array_format
+        declared = type(reader)._array_format or Format
+        for name in ("extensions", "signatures", "markers"):
+            inherited = self.inner is not None and getattr(reader, name) == getattr(declared, name)
+            setattr(self, name, getattr(self.inner if inherited else reader, name))
+        if self.inner is not None:
+            self.origin_type, self.sample_axis = self.inner.origin_type, self.inner.sample_axis
+        self.runs_user_code = is_user_code(reader) or is_user_code(self.inner)
+
+    @property
+    def takes_any_file(self) -> bool:
+        """Whether it has a format for files that says nothing by which they could be told from others."""
+        if self.inner is None or not issubclass(Location, self.origin_type):
+            return False
+        return not any(claims.extensions or claims.signatures or claims.markers for claims in (self, self.inner))
+
+    def open(self, origin: Origin) -> Source:
+        return self._reader._open_source(origin)
+
+    def __repr__(self) -> str:
+        return type(self._reader).__name__ if self.inner is None else repr(self.inner)
+
+
+def as_format(given: Any, options: Mapping[str, Any], role: str) -> Format:
+    """A format itself, or that of the reader with this registered or dotted name, given `options`."""
+    if isinstance(given, Format):
+        check_names(f"{role}, whose format object has its own options", options, _PART_KEYS)
+        return given
+    if not isinstance(given, str):
+        raise DataError(f"{role}: format must be a Format object or a name such as 'hdf5', not {given!r}.")
+    kind = resolve("readers", given)
+    if not (isinstance(kind, type) and issubclass(kind, Format)):
+        default = _format_of(kind, role)
+        if isinstance(default, ReaderFormat):
+            check_names(f"{role}, which is read by {default!r}", options, _PART_KEYS)
+        if not options:
+            return default
+        kind = type(default)
+    check_options(kind, options)
+    return kind(**options)
+
+
+def _format_of(kind: Any, role: str) -> Format:
+    """The format of a reader class, with its default options."""
+    if not hasattr(kind, "_array_format") or not (kind._array_format or _has_hook(kind)):
+        raise DataError(f"{role} is read by {kind.__name__}, and only array formats can be joined or given as format.")
+    if not _has_hook(kind):
+        return kind._array_format
+    # Its format is a method, which needs an instance. `__init__` would read files, and may want unknown arguments.
+    return ReaderFormat(kind.__new__(kind))
+
+
+def _has_hook(kind: type) -> bool:
+    """Whether a class besides `ArrayReader` defines `_open_source`."""
+    return sum("_open_source" in vars(base) for base in kind.__mro__) > 1
+
+
+def _has_format(reader: Any) -> bool:
+    return reader._array_format is not None or _has_hook(type(reader))
+
+
+def find_parts(reader: Any, path: Any, pattern: str | None, storage: Any) -> dict[str, Part]:
+    """The parts of `path` by label. Anything but a dict is one part, labelled ""."""
+    own = ReaderFormat(reader) if _has_format(reader) else None
+    if not isinstance(path, dict):
+        format = own or _detected(reader, None, path, pattern, storage, "path")[0]
+        return {"": _found(format, format, path, pattern, storage)}
+    if not path:
+        raise DataError("path is an empty dict, so there are no samples.")
+    parts = {name_of(key): _part(reader, own, part, pattern, storage, f"path[{key!r}]") for key, part in path.items()}
+    by_name = not all(part.listed for part in parts.values())
+    check_pairs({label: part.origins for label, part in parts.items()}, by_name=by_name)
+    return parts
+
+
+def settled_axis(reader: Any, parts: Mapping[str, Part]) -> int | str | None:
+    """What the reader's format, or else that of the first part, takes `sample_axis="auto"` for."""
+    leader = ReaderFormat(reader) if _has_format(reader) else next(iter(parts.values())).format
+    return leader.sample_axis
+
+
+def _part(reader: Any, own: ReaderFormat | None, path: Any, pattern: str | None, storage: Any, role: str) -> Part:
+    if isinstance(path, dict):
+        if "path" not in path:
+            raise DataError(f"{role} is a dict, so it needs a 'path', beside its 'format' and that format's options.")
+        given, options = path.get("format"), {name: value for name, value in path.items() if name not in _PART_KEYS}
+        path, pattern, storage = path["path"], path.get("file_pattern", pattern), path.get("storage_options", storage)
+        if given is not None:
+            format = as_format(given, options, role)
+            return _found(
+                format, resolve("readers", given) if isinstance(given, str) else format, path, pattern, storage
+            )
+        check_names(f"{role}, which names no format", options, _PART_KEYS)
+    return _found(*_detected(reader, own, path, pattern, storage, role), path, pattern, storage)
+
+
+def _detected(
+    reader: Any, own: ReaderFormat | None, path: Any, pattern: str | None, storage: Any, role: str
+) -> tuple[Format, Any]:
+    """The format for a part that names none, and the format or reader class whose extensions find its files."""
+    if is_pathless(path):
+        if own is None:
+            raise DataError(f"{role} is not a path, so its format can't be told. Pass format= with a Format for it.")
+        return own, own
+    if own is not None and own.takes_any_file:
+        return own, own
+    kind = reader_class(path, pattern, storage, prefer=own)
+    if own is not None and (kind is own or isinstance(reader, kind)):
+        return own, kind
+    return _format_of(kind, role), kind
+
+
+def _found(format: Format, claims: Any, path: Any, pattern: str | None, storage: Any) -> Part:
+    origins, single = _origins(path, claims, pattern, storage)
+    for origin in {type(origin): origin for origin in origins}.values():
+        if not isinstance(origin, format.origin_type):
+            raise DataError(f"{origin}: {format!r} can't open a {type(origin).__name__}. Give it a format that can.")
+    return Part(format, origins, single, isinstance(path, list | tuple))
+
+
+def _origins(path: Any, claims: Any, pattern: str | None, storage: Any) -> tuple[list[Origin], bool]:
+    if isinstance(path, list | tuple) and path:
+        return [origin for item in path for origin in _origins(item, claims, pattern, storage)[0]], False
+    if not is_pathless(path):
+        locations, single = find_files(path, claims.extensions, claims.markers, pattern, storage)
+        return [*locations], single
+    if pattern is not None or storage:
+        raise DataError(f"{path}: file_pattern and storage_options apply to paths, and this is none. Remove them.")
+    return [path], True
