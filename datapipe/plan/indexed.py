@@ -1,5 +1,6 @@
 """The plan for data with an index: positions in the global order, sliced among the ranks."""
 
+import copy
 import dataclasses
 import math
 import warnings
@@ -11,7 +12,7 @@ import numpy as np
 from datapipe.base.errors import DataError
 from datapipe.base.rng import BatchKeys
 from datapipe.plan.base import Batching, Cursor, Plan, Task
-from datapipe.plan.order import Extent, Lookup, Order, SamplerOrder, WindowShuffle, checksum
+from datapipe.plan.order import Extent, Lookup, Order, SamplerOrder, Shuffle, WindowShuffle, checksum
 
 _PLANNED_AT_ONCE = 1 << 14
 
@@ -19,7 +20,8 @@ _PLANNED_AT_ONCE = 1 << 14
 class IndexedPlan(Plan):
     """Positions number the samples of the global order, and rank r takes those with `position % world_size == r`.
 
-    An epoch is one pass, or with `steps_per_epoch` the next slice of an endless series of passes.
+    An epoch is one pass, or with `steps_per_epoch` the next slice of an endless series of passes. An `adaptable`
+    order is one that the user left open with `shuffle=True`, so that a saved state may settle it.
     """
 
     def __init__(self, batching: Batching, extent: Extent, order: Order, *, adaptable: bool = False) -> None:
@@ -28,17 +30,17 @@ class IndexedPlan(Plan):
         self.order = order
         if isinstance(order, WindowShuffle) and order.lanes is None:
             self.order = dataclasses.replace(order, lanes=batching.world_size)
-        self._length = self.order.length(extent)
+        self.pass_length = self.order.length(extent)
         self._stride = batching.batch_size * batching.world_size
         self._endless = batching.steps_per_epoch is not None
         self._origin = (0, 0)  # An epoch and its first position. Resuming with another batch size moves it.
         self._lookups: dict[int, Lookup] = {}
-        if not self._length:
+        if not self.pass_length:
             raise DataError("There are no samples to load. Check the path, the split and the sampler.")
         if not len(self):
             raise DataError(
-                f"drop_last=True leaves no batch: there are {self._length} samples, and a step takes {self._stride}. "
-                "Lower batch_size, or pass drop_last=False."
+                f"drop_last=True leaves no batch: there are {self.pass_length} samples, and a step takes "
+                f"{self._stride}. Lower batch_size, or pass drop_last=False."
             )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -49,7 +51,7 @@ class IndexedPlan(Plan):
 
     def start(self, epoch: int) -> Cursor:
         if self.batching.steps_per_epoch is None:
-            return Cursor(epoch, 0, self._length)
+            return Cursor(epoch, 0, self.pass_length)
         span = self.batching.steps_per_epoch * self._stride
         position = max(0, self._origin[1] + (epoch - self._origin[0]) * span)
         return Cursor(epoch, position, position + span)
@@ -77,15 +79,23 @@ class IndexedPlan(Plan):
                 keys = BatchKeys(self.batching.seed, cursor.epoch, indices[low:high], occurrences[low:high])
                 yield Task(keys, int(padded and high >= len(positions)))
 
+    def pass_indices(self, epoch: int) -> Iterator[int]:
+        """The samples of all ranks in the pass in which `epoch` starts."""
+        number = self.start(epoch).position // self.pass_length if self._endless else epoch
+        # A sampler's order keeps what it draws, and a look at it must not hide a later change to the sampler.
+        lookup = copy.copy(self.order).lookup(self.extent, self.batching.seed, number)
+        for first in range(0, self.pass_length, _PLANNED_AT_ONCE):
+            yield from lookup(np.arange(first, min(first + _PLANNED_AT_ONCE, self.pass_length)))[0].tolist()
+
     def _samples(self, epoch: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        passes, within = np.divmod(positions, self._length)
+        passes, within = np.divmod(positions, self.pass_length)
         if not self._endless:
             return self._lookup(epoch)(within)
         indices, occurrences = np.empty_like(positions), np.empty_like(positions)
         for number in np.unique(passes).tolist():
             run = slice(*np.searchsorted(passes, [number, number + 1]))
             indices[run], occurrences[run] = self._lookup(number)(within[run])
-        return indices, occurrences + passes * self._length
+        return indices, occurrences + passes * self.pass_length
 
     def _lookup(self, number: int) -> Lookup:
         if number not in self._lookups:
@@ -100,7 +110,7 @@ class IndexedPlan(Plan):
 
     def _sampler_check(self, cursor: Cursor) -> dict[str, str]:
         """A sampler is replayed on trust, so a state in mid-pass records which indices it gave."""
-        number, within = divmod(cursor.position, self._length)
+        number, within = divmod(cursor.position, self.pass_length)
         if not isinstance(self.order, SamplerOrder) or not within:
             return {}
         indices = self.order.indices(self.extent, self.batching.seed, number if self._endless else cursor.epoch)
@@ -129,8 +139,10 @@ class IndexedPlan(Plan):
         return cursor
 
     def _checked(self, cursor: Cursor, state: Mapping[str, Any]) -> Cursor:
-        if not self._endless and cursor.stop != self._length:
-            raise DataError(f"The loader state is damaged: its epoch has {cursor.stop} samples, not {self._length}.")
+        if not self._endless and cursor.stop != self.pass_length:
+            raise DataError(
+                f"The loader state is damaged: its epoch has {cursor.stop} samples, not {self.pass_length}."
+            )
         for name, ours in self._sampler_check(cursor).items():
             if state.get(name) != ours:
                 raise DataError(
@@ -140,9 +152,13 @@ class IndexedPlan(Plan):
         return cursor
 
     def _adopted(self, state: Mapping[str, Any]) -> Order:
-        """The saved window settings, as far as the user left them open."""
+        """The saved kind of shuffle and its window settings, as far as the user left them open."""
         saved = state.get("order") if isinstance(state, Mapping) else None
-        if not isinstance(saved, Mapping) or saved.get("kind") != "window" or self.extent.blocks is None:
+        if not isinstance(saved, Mapping):
+            return self.order
+        if saved.get("kind") == "shuffle" and self._adaptable and isinstance(self.order, WindowShuffle):
+            return Shuffle()
+        if saved.get("kind") != "window" or self.extent.blocks is None:
             return self.order
         if self._adaptable:
             return WindowShuffle(saved.get("shards_per_window", 0), saved.get("lanes", 0))

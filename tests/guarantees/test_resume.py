@@ -139,6 +139,26 @@ def test_a_state_from_another_dataset_or_order_is_refused_with_both_values(optio
         make(**options).load_state_dict(after(make(), 1))
 
 
+@pytest.mark.parametrize("backend", ["auto", "threads", dp.TensorShardsLoader(2)])
+def test_a_full_shuffle_carries_on_where_shuffle_true_means_windows(tmp_path, backend):
+    dp.write_shards(Counting(20), tmp_path, samples_per_shard=2)
+    unbroken, saver = (dp.DataLoader(tmp_path, 2, shuffle=dp.Shuffle()) for _ in range(2))
+    with unbroken, saver, dp.DataLoader(tmp_path, 2, shuffle=True, backend=backend) as resumed:
+        assert resumed.state_dict()["order"]["kind"] == "window"
+        resumed.load_state_dict(state := after(saver, 3))
+        assert resumed.state_dict() == state
+        assert [run(resumed), run(resumed)] == [run(unbroken)[3:], run(unbroken)]
+
+
+def test_a_refused_state_or_a_named_order_keeps_the_windows(tmp_path):
+    dp.write_shards(Counting(20), tmp_path, samples_per_shard=2)
+    for shuffle, saver in [(dp.WindowShuffle(), make()), (True, make(seed=1))]:
+        loader = dp.DataLoader(tmp_path, 2, shuffle=shuffle)
+        with pytest.raises(dp.DataError, match="another dataset or order"):
+            loader.load_state_dict(saver.state_dict())
+        assert loader.state_dict()["order"]["kind"] == "window"
+
+
 def test_a_sampler_that_changed_is_refused():
     state = after(make(shuffle=False, sampler=[1, 2, 3, 4]), 1)
     with pytest.raises(dp.DataError, match="sampler gives other indices"):
