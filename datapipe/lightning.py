@@ -9,6 +9,7 @@ import torch
 from datapipe.base.errors import DataError
 from datapipe.base.optional import require
 from datapipe.loader.loader import DataLoader
+from datapipe.loader.trainers import trust_epochs
 from datapipe.sources.indexed import Reader
 from datapipe.spec.build import Splits
 from datapipe.spec.data import DataSpec
@@ -65,7 +66,7 @@ class ExactResume(pl.Callback):
                 stacklevel=2,
             )
         for loader in _training_loaders(trainer):
-            loader._lag = 0  # The Trainer's count is right, so the loader need not allow for it.
+            trust_epochs(loader.sampler)  # The Trainer's count is right, so the loader need not allow for it.
 
 
 def _training_loaders(trainer: Any) -> list[DataLoader]:

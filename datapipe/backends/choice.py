@@ -1,7 +1,6 @@
 """The backend and the workers that a loader's options mean for a given reader."""
 
 import copy
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,16 +16,12 @@ from datapipe.sources.stream import StreamReader
 def choose_workers(
     reader: Reader | StreamReader, count: int | None, prefetch_factor: int, timeout: float | None
 ) -> Workers:
-    if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 < timeout < 1e9):
-        raise DataError(f"timeout must be a positive number of seconds, or None, not {timeout!r}.")
     by_default = count is None
     if count is None:
         # A stream's batches depend on the number of workers, so that must not depend on the machine.
         threads = default_threads() if isinstance(reader, Reader) else 1
         count = threads if reader.thread_safe else int(timeout is not None)
-    if integer("num_workers", count, 0) == 0 and timeout is not None:
-        raise DataError("timeout can't interrupt a read in the calling thread. Set num_workers to 1 or more.")
-    return Workers(int(count), integer("prefetch_factor", prefetch_factor), timeout, by_default)
+    return Workers(integer("num_workers", count, 0), prefetch_factor, timeout, by_default)
 
 
 def general_backend(reader: Reader | StreamReader) -> str:
@@ -34,16 +29,35 @@ def general_backend(reader: Reader | StreamReader) -> str:
     return "threads" if reader.thread_safe else "torch"
 
 
+def checked_backend(given: Any) -> Backend | dict[str, Any]:
+    """A copy of a backend's object, name or dict. The options of "auto" can't be checked without a reader."""
+    if isinstance(given, Backend):
+        return copy.copy(given)
+    name, options = _name_and_options(given)
+    if name != "auto":
+        _built(name, options)
+    return {"name": name, **options}
+
+
 def choose_backend(given: Any, reader: Reader | StreamReader) -> Backend:
     if isinstance(given, Backend):
         return copy.copy(given)
+    name, options = _name_and_options(given)
+    if name == "auto":
+        sharded = isinstance(reader, Reader) and reader._reads_whole_shards
+        name = "shards" if sharded else general_backend(reader)
+    return _built(name, options)
+
+
+def _name_and_options(given: Any) -> tuple[str, dict[str, Any]]:
     options = dict(plain(given)) if isinstance(given, Mapping) else {"name": given}
     name = options.pop("name", None)
     if not isinstance(name, str):
         raise DataError(f'backend must be a name, an object such as TorchLoader() or {{"name": ...}}, not {given!r}.')
-    if name == "auto":
-        sharded = isinstance(reader, Reader) and reader._reads_whole_shards
-        name = "shards" if sharded else general_backend(reader)
+    return name, options
+
+
+def _built(name: str, options: dict[str, Any]) -> Backend:
     kind = resolve("backends", name)
     if not (isinstance(kind, type) and issubclass(kind, Backend)):
         raise DataError(f"backend {name!r} is not a subclass of datapipe.Backend.")

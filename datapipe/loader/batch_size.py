@@ -8,7 +8,7 @@ import numbers
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from datapipe.base.errors import DataError, describe
 from datapipe.base.options import integer
 from datapipe.base.ranks import from_all_ranks, sharing_ranks
 from datapipe.base.rng import globals_restored
-from datapipe.loader.loader import DataLoader
+from datapipe.loader.loader import DataLoader, plain_copy
 from datapipe.pipeline.device import map_tensors
 from datapipe.sources.indexed import Reader
 
@@ -73,9 +73,9 @@ def find_batch_size(
         budget = None if host_memory is None else integer("host_memory", host_memory)
         things = [restore] if hasattr(restore, "state_dict") else list(restore)
         with ExitStack() as stack:
-            like = loader if isinstance(loader, DataLoader) else stack.enter_context(DataLoader(loader))
+            given = loader if isinstance(loader, DataLoader) else stack.enter_context(DataLoader(loader))
+            like = stack.enter_context(_for_probing(given, count))
             if isinstance(like.dataset.reader, Reader):
-                like._follow_ranks()
                 limit = min(limit, max(1, len(like.dataset) // like.world_size))
             stack.enter_context(globals_restored())
             stack.enter_context(torch.random.fork_rng(_gpus(like), device_type="cuda"))
@@ -85,7 +85,7 @@ def find_batch_size(
             fits, fails = 0, limit + 1
             while fails - fits > 1:
                 size = min(max(1, 2 * fits), limit) if fails > limit else (fits + fails) // 2
-                failure = _attempt(step, like, size, count, budget)
+                failure = _attempt(step, like, size, budget)
                 _free(things, collect=failure is not None)
                 fits, fails = (size, fails) if failure is None else (fits, size)
         if not fits:
@@ -96,24 +96,19 @@ def find_batch_size(
     return min(from_all_ranks(search, ranks))
 
 
-def _attempt(step: Callable[[Any], Any], like: DataLoader, size: int, steps: int, budget: int | None) -> str | None:
+def _for_probing(loader: DataLoader, steps: int) -> DataLoader:
+    """A loader whose epoch is `steps` full batches from all over the data, with no workers where they add nothing."""
+    simple = loader.backend.name in ("threads", "torch", "shards")
+    inline = {"backend": "torch", "num_workers": 0, "timeout": None} if simple else {}
+    shuffle = isinstance(loader.dataset.reader, Reader)
+    return plain_copy(loader, shuffle=shuffle, sampler=None, steps_per_epoch=steps, **inline)
+
+
+def _attempt(step: Callable[[Any], Any], like: DataLoader, size: int, budget: int | None) -> str | None:
     """How memory ran out, if it did. Only the text is kept: the exception's frames hold the step's tensors."""
-    simple = like.backend.name in ("threads", "torch", "shards")
-    probe = DataLoader(
-        like.dataset,
-        size,
-        shuffle=isinstance(like.dataset.reader, Reader),
-        seed=like.seed,
-        steps_per_epoch=steps,
-        backend="torch" if simple else like.backend,
-        num_workers=0 if simple else like.num_workers,
-        rank=like.rank,
-        world_size=like.world_size,
-        **like._job.loader_options(),
-    )
+    probe = like.replace(batch_size=size)
     try:
-        # Closing the probe itself would close files that the user's loader may be reading.
-        with closing(probe.backend), _host_limit(budget):
+        with probe, _host_limit(budget):
             for batch in probe:
                 step(batch)
             if torch.cuda.is_initialized():  # pragma: no cover - needs CUDA
@@ -122,8 +117,6 @@ def _attempt(step: Callable[[Any], Any], like: DataLoader, size: int, steps: int
         if not _is_out_of_memory(error):
             raise
         return describe(error)
-    finally:
-        probe._job.release()
     return None
 
 

@@ -1,6 +1,5 @@
 """The loader: it joins a dataset, a plan and a backend, and owns the epoch and the saved position."""
 
-import dataclasses
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from time import perf_counter
@@ -9,15 +8,17 @@ from typing import Any, Self
 from datapipe.backends import Backend
 from datapipe.backends.choice import choose_backend, choose_workers
 from datapipe.base.errors import DataError
-from datapipe.base.options import flag, integer, one_of, plain
+from datapipe.base.options import check_names, integer, plain
 from datapipe.base.ranks import joined_ranks, resolve_rank
+from datapipe.loader.options import OPTION_NAMES, LoaderOptions
+from datapipe.loader.position import Position
+from datapipe.loader.trainers import LoaderSampler, TrainerEpochs
 from datapipe.pipeline.dataset import Dataset
 from datapipe.pipeline.delivery import DeviceStage, LoaderStats
 from datapipe.pipeline.job import Job
-from datapipe.pipeline.ragged import ConcatCollator, PadCollator
-from datapipe.plan.base import Batching, Cursor, Plan
+from datapipe.plan.base import Batching, Plan
 from datapipe.plan.indexed import IndexedPlan
-from datapipe.plan.order import Extent, Order, SamplerOrder, Sequential, Shuffle, WindowShuffle, as_order
+from datapipe.plan.order import Extent, Order, SamplerOrder, Sequential, Shuffle, WindowShuffle
 from datapipe.plan.stream import StreamPlan
 from datapipe.sources.adapters import is_path
 from datapipe.sources.indexed import Reader
@@ -74,86 +75,84 @@ class DataLoader:
         max_failures: int = 100,
         timeout: float | None = None,
     ) -> None:
-        self.dataset = Dataset._of(dataset)
-        self._owns_reader = is_path(dataset)
-        reader = self.dataset.reader
-        self.batch_size, self.seed = integer("batch_size", batch_size), integer("seed", seed, 0)
-        if self.seed >= 2**64:
-            raise DataError(f"seed must be below 2**64, not {seed}.")
-        unbuilt = collate_fn in (PadCollator, ConcatCollator)
-        if collate_fn is not None and (unbuilt or not callable(collate_fn)):
-            raise DataError(f"collate_fn must be a callable such as PadCollator(...), not {collate_fn!r}.")
-        if mask_key is not None and not (isinstance(mask_key, str) and mask_key):
-            raise DataError(f"mask_key must be a field name or None, not {mask_key!r}.")
-        self._follows_ranks = rank is None and world_size is None
-        ranks = resolve_rank(rank, world_size)
-        steps = None if steps_per_epoch is None else integer("steps_per_epoch", steps_per_epoch)
-        batching = Batching(self.batch_size, self.seed, *ranks, flag("drop_last", drop_last), steps)
-        self._workers = choose_workers(reader, num_workers, prefetch_factor, timeout)
-        replace = one_of("on_error", on_error, ("raise", "replace")) == "replace"
-        if not isinstance(reader, Reader) and (sampler is not None or replace or not isinstance(shuffle, bool)):
+        options = self._options = LoaderOptions.among(locals())
+        self.dataset, self.batch_size, self.seed = Dataset._of(dataset), options.batch_size, options.seed
+        reader, replacing = self.dataset.reader, options.on_error == "replace"
+        needs_indices = replacing or options.sampler is not None or isinstance(options.shuffle, Order)
+        if needs_indices and not isinstance(reader, Reader):
             raise DataError('A stream has no indices, so it takes no sampler, no order and no on_error="replace".')
-        self._with_metadata = flag("collate_metadata", collate_metadata)
+        self._owns_reader, self._borrows_files = is_path(dataset), False
+        self._workers = choose_workers(reader, options.num_workers, options.prefetch_factor, options.timeout)
         self._job = Job(
-            self.dataset, collate_fn=collate_fn, with_metadata=collate_metadata, mask_key=mask_key, replace=replace
+            self.dataset,
+            collate_fn=options.collate_fn,
+            with_metadata=options.collate_metadata,
+            mask_key=options.mask_key,
+            replace=replacing,
         )
-        self._choices = (backend, shuffle, sampler)
-        self._open(batching)
+        self._open(*resolve_rank(options.rank, options.world_size))
         stream_workers = self._plan.workers if isinstance(self._plan, StreamPlan) else None
-        self._device_stage = DeviceStage(
-            self.dataset, integer("max_failures", max_failures, 0), stream_workers, mask_key
-        )
+        self._device_stage = DeviceStage(self.dataset, options.max_failures, stream_workers, options.mask_key)
         self._run: Generator[Any, None, None] | None = None
-        self._restored: Cursor | None = None
-        self._begun: Cursor | None = None
-        """The restored position, if the latest iteration started from it."""
-        self._next: Cursor | None = None
-        self._lag: int | None = None
-        """How far a trainer's count of epochs is ahead of this loader's."""
-        self._resumed_at_end = False
-        self._go_to(self._plan.start(0))
+        self._position = Position.at(self._plan.start(0))
+        self._trainer_epochs = TrainerEpochs()
 
-    def _open(self, batching: Batching) -> None:
-        (given, shuffle, sampler), reader = self._choices, self.dataset.reader
-        backend = choose_backend(given, reader)
+    def _open(self, rank: int, world_size: int) -> None:
+        options, reader = self._options, self.dataset.reader
+        batching = Batching(
+            options.batch_size, options.seed, rank, world_size, options.drop_last, options.steps_per_epoch
+        )
+        backend = choose_backend(options.backend, reader)
         plan: Plan
         if isinstance(reader, Reader):
-            plan = _indexed_plan(reader, batching, shuffle, sampler, backend)
+            plan = _indexed_plan(reader, batching, options, backend)
         else:
-            plan = StreamPlan(batching, reader.shuffle_buffer, bool(shuffle), self._workers.count)
+            plan = StreamPlan(batching, reader.shuffle_buffer, bool(options.shuffle), self._workers.count)
         backend.open(self._job, self._workers, plan)
-        self.backend, self._plan, self.rank, self.world_size = backend, plan, batching.rank, batching.world_size
+        self.backend, self._plan, self.rank, self.world_size = backend, plan, rank, world_size
         self.num_workers = getattr(backend, "workers", self._workers).count  # A backend may change the default.
 
-    def _follow_ranks(self) -> None:
-        """Plan again if the ranks have joined since this loader was built. Or each would load all of the data."""
-        ranks = joined_ranks() if self._follows_ranks else None
+    def _current_plan(self) -> Plan:
+        """The plan, made again if the ranks have joined since this loader was built. Or each would load everything."""
+        ranks = joined_ranks() if self._options.rank is None and self._options.world_size is None else None
         if ranks is None or ranks == (self.rank, self.world_size):
-            return
-        saved, chosen, last = self._restored and self._plan.save(self._restored), self._next, self._place[0].epoch
+            return self._plan
+        before = self._position
+        saved = before.waiting and self._plan.save(before.waiting)
         self._end_run()
         self.backend.close()
-        self._open(dataclasses.replace(self._plan.batching, rank=ranks[0], world_size=ranks[1]))
+        self._open(*ranks)
         if saved:
             self.load_state_dict(saved)
-        if chosen or not saved:
-            self.set_epoch(chosen.epoch if chosen else last + 1)
+        if before.upcoming or not saved:
+            self.set_epoch(before.upcoming.epoch if before.upcoming else before.cursor.epoch + 1)
+        return self._plan
+
+    def replace(self, **changes: Any) -> Self:
+        """A new loader over the same Dataset, with this one's options but for `changes`. This one is not affected.
+
+        It starts at epoch 0, with its own workers and `stats`. To carry on from here, give it this `state_dict()`.
+        Closing it leaves the reader's files open: they remain this loader's to release. A subclass gets a loader of
+        its own class, which shares the attributes that the subclass added. Its `__init__` is not run again.
+        """
+        fresh = plain_copy(self, **changes)
+        loader = object.__new__(type(self))
+        vars(loader).update(vars(self) | vars(fresh))
+        return loader
 
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same on every rank."""
-        self._follow_ranks()
-        return len(self._plan)
+        return len(self._current_plan())
 
     @property
-    def sampler(self) -> "_TrainerEpochs":
-        """For trainers, such as Lightning's, that announce each epoch by `loader.sampler.set_epoch`."""
-        return _TrainerEpochs(self)
+    def sampler(self) -> LoaderSampler:
+        """The order of all ranks together, with a given sampler's attributes. Its `set_epoch` reaches this loader."""
+        return LoaderSampler(self, self._trainer_epochs, self._current_plan, self._options.sampler)
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch, if training carries on from `state_dict()`."""
-        cursor = self._cursor()
-        return cursor.epoch + cursor.finished
+        return self._position.epoch
 
     @property
     def stats(self) -> LoaderStats:
@@ -162,70 +161,48 @@ class DataLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch: from the restored position if it lies in it, or else from its start."""
-        epoch, restored = integer("epoch", epoch, 0), self._restored
-        if restored is None and self._begun is not None and epoch == self._begun.epoch == self.epoch:
-            restored = self._restored = self._begun  # Looking at a batch must not lose the restored position.
-        if restored is not None and epoch == restored.epoch:
-            return self._go_to(restored)
-        if restored is not None and not (restored.finished and epoch == restored.epoch + 1):
-            if restored.epoch or restored.position:
-                warnings.warn(
-                    f"set_epoch({epoch}) discards the restored position in epoch {restored.epoch + restored.finished}. "
-                    "To resume, loop over `range(loader.epoch, epochs)`.",
-                    stacklevel=2,
-                )
-            self._restored = None
-        self._go_to(self._plan.start(epoch))
+        epoch = integer("epoch", epoch, 0)
+        if lost := self._position.discarded_by(epoch):
+            warnings.warn(
+                f"set_epoch({epoch}) discards the restored position in epoch {lost.epoch + lost.finished}. "
+                "To resume, loop over `range(loader.epoch, epochs)`.",
+                stacklevel=2,
+            )
+        self._position = self._position.with_epoch(self._plan.start(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the batches handed over have got to, as plain JSON that is the same on every rank."""
-        return self._plan.save(self._cursor())
+        return self._plan.save(self._position.cursor)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration carry on from `state`, on any backend, batch size or number of ranks."""
-        self._follow_ranks()
+        plan = self._current_plan()
         self._end_run()
-        cursor = self._restored = self._plan.restore(plain(state))
-        self._lag = self._begun = None
-        self._go_to(cursor)
-        if cursor.finished:
-            self._next = None
-
-    def _go_to(self, cursor: Cursor) -> None:
-        self._next = cursor
-        self._place: tuple[Cursor, int | None] = (cursor, 0)
-        """A cursor, and how many of its tasks have been handed over. None is all."""
-
-    def _cursor(self) -> Cursor:
-        cursor, done = self._place
-        if done is None or cursor.finished:
-            return cursor._replace(position=cursor.stop)
-        return self._plan.advance(cursor, done) if done else cursor
+        self._position = self._position.after_load(plan.restore(plain(state)))
 
     def __iter__(self) -> Iterator[Any]:
         asked = perf_counter()
-        self._follow_ranks()
+        plan = self._current_plan()
         self._end_run()
-        cursor = self._next or self._plan.start(self._place[0].epoch + 1)
-        self._begun = cursor if cursor == self._restored else None
-        self._next, self._restored, self._place = None, None, (cursor, 0)
-        if cursor.finished:
+        self._position = self._position.iterating(plan.start)
+        start = self._position.cursor
+        if start.finished:
             return
-        open_ended = isinstance(self._plan, StreamPlan) and self._plan.batching.steps_per_epoch is None
-        run = self._run = self._device_stage.deliver(self.backend.run(self._plan.tasks(cursor)), find_last=open_ended)
+        open_ended = isinstance(plan, StreamPlan) and plan.batching.steps_per_epoch is None
+        run = self._run = self._device_stage.deliver(self.backend.run(plan.tasks(start)), find_last=open_ended)
         try:
             for loaded, done in run:
-                self._place = (cursor, done)
+                reached = start.at_end() if done is None else plan.advance(start, done)
+                self._position = self._position.after_batch(reached)
                 self.stats.wait_seconds += perf_counter() - asked
-                yield (loaded.data, loaded.metadata) if self._with_metadata else loaded.data
+                yield (loaded.data, loaded.metadata) if self._options.collate_metadata else loaded.data
                 asked = perf_counter()
                 if self._run is not run:
                     raise RuntimeError(
                         "This iteration was ended by a newer one, by load_state_dict or by close. A loader runs one "
                         "iteration at a time: build a second loader for a second loop."
                     )
-            if self._next is None:
-                self._place = (cursor, None)
+            self._position = self._position.exhausted()
         finally:
             if self._run is run:
                 self._end_run()
@@ -240,7 +217,10 @@ class DataLoader:
         self._end_run()
         self.backend.close()
         self._job.release()
-        self.dataset.reader.close() if self._owns_reader else self.dataset.reader._release_handles()
+        if self._owns_reader:
+            self.dataset.reader.close()
+        elif not self._borrows_files:
+            self.dataset.reader._release_handles()
 
     def __enter__(self) -> Self:
         return self
@@ -255,33 +235,22 @@ class DataLoader:
         )
 
 
-@dataclasses.dataclass
-class _TrainerEpochs:
-    loader: DataLoader
-
-    def set_epoch(self, epoch: int) -> None:
-        loader, restored = self.loader, self.loader._restored
-        watching, loader._resumed_at_end = loader._resumed_at_end, False
-        if loader._lag is None:
-            # Lightning counts an epoch that max_steps cut short as done, yet runs the rest of it when it resumes.
-            loader._lag = 0 if restored is None else max(0, epoch - restored.epoch - restored.finished)
-            loader._resumed_at_end = restored is not None and restored.finished
-        elif watching and loader._place[1] == 1 and not loader._cursor().finished:
-            # Resumed at an epoch's end under max_steps, it ends the next epoch after one batch. Don't skip the rest.
-            loader._lag += 1
-            return loader._go_to(loader._cursor())
-        loader.set_epoch(max(0, epoch - loader._lag))
+def plain_copy(loader: DataLoader, /, **changes: Any) -> DataLoader:
+    """As `loader.replace`, but without what a subclass adds. It is for measuring, which must set its own epochs."""
+    check_names("DataLoader.replace", changes, OPTION_NAMES)
+    fresh = DataLoader(loader.dataset, **vars(loader._options) | changes)
+    fresh._borrows_files = True
+    return fresh
 
 
-def _indexed_plan(reader: Reader, batching: Batching, shuffle: Any, sampler: Any, backend: Backend) -> IndexedPlan:
+def _indexed_plan(reader: Reader, batching: Batching, options: LoaderOptions, backend: Backend) -> IndexedPlan:
     order: Order
-    if sampler is not None:
-        order = SamplerOrder(sampler)
-        if shuffle is not False:
-            raise DataError("sampler and shuffle both give an order. Pass one of them.")
+    shuffle = options.shuffle
+    if options.sampler is not None:
+        order = SamplerOrder(options.sampler)
     elif isinstance(shuffle, bool):
         order = Sequential() if not shuffle else WindowShuffle() if reader._reads_whole_shards else Shuffle()
     else:
-        order = as_order(shuffle)
+        order = shuffle
     order = backend.order(order, explicit=shuffle is not True)
     return IndexedPlan(batching, Extent(len(reader), reader._block_sizes), order, adaptable=shuffle is True)

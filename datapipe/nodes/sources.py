@@ -1,6 +1,5 @@
 """What a `nodes.Reader` reads from: a DataLoader, or a reader of DALI's dynamic mode."""
 
-import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -15,11 +14,11 @@ from datapipe.base.optional import require
 from datapipe.base.options import check_names, flag, integer
 from datapipe.base.rng import SampleKey
 from datapipe.loader.loader import DataLoader
+from datapipe.loader.options import OPTION_NAMES
 from datapipe.sources.base import BaseReader
 from datapipe.sources.indexed import Reader
 
 DYNAMIC = "nvidia.dali.experimental.dynamic"
-_LOADER_OPTIONS = set(inspect.signature(DataLoader).parameters) - {"dataset", "batch_size", "collate_metadata"}
 
 
 def is_dali_reader(source: Any) -> bool:
@@ -30,9 +29,10 @@ def is_dali_reader(source: Any) -> bool:
 class LoaderSource:
     def __init__(self, source: Any, batch_size: int | None, names: Any, options: dict[str, Any]) -> None:
         self._dynamic = require(DYNAMIC, "dali") if flag("as_dali", options.pop("as_dali", False)) else None
+        known = set(OPTION_NAMES) - {"batch_size", "collate_metadata"}  # A node yields dicts, never pairs.
         if isinstance(source, type) and issubclass(source, BaseReader):
-            source = source(**{name: options.pop(name) for name in list(options) if name not in _LOADER_OPTIONS})
-        check_names("nodes.Reader", options, _LOADER_OPTIONS | {"as_dali"})
+            source = source(**{name: options.pop(name) for name in list(options) if name not in known})
+        check_names("nodes.Reader", options, known | {"as_dali"})
         if batch_size is None and options.get("collate_fn") is not None:
             raise DataError("nodes.Reader: collate_fn makes batches, so it needs a batch_size.")
         self._loader, self._single = DataLoader(source, batch_size or 1, **options), batch_size is None

@@ -22,6 +22,9 @@ class Cursor(NamedTuple):
     def finished(self) -> bool:
         return self.position >= self.stop
 
+    def at_end(self) -> "Cursor":
+        return self._replace(position=self.stop)
+
 
 class Task(NamedTuple):
     """One batch to load. Its last `padding` samples are repeats that even out the ranks."""

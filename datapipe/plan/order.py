@@ -155,18 +155,21 @@ class Weighted(Order):
         return {"kind": "weighted", "weights": self._checksum, "length": self.length(extent)}
 
 
+def check_sampler(sampler: Any) -> None:
+    if isinstance(sampler, torch.utils.data.DistributedSampler):
+        raise DataError(
+            "A DistributedSampler would shard the data twice: the loader already gives each rank its share. "
+            "Remove it and pass shuffle=True."
+        )
+    if not isinstance(sampler, Sized):
+        raise DataError("sampler must have a length. Make a list of it, or use steps_per_epoch for endless data.")
+
+
 class SamplerOrder(Order):
     """The indices of a torch sampler, or of any sized iterable."""
 
     def __init__(self, sampler: Any) -> None:
-        if isinstance(sampler, torch.utils.data.DistributedSampler):
-            raise DataError(
-                "A DistributedSampler would shard the data twice: the loader already gives each rank its share. "
-                "Remove it and pass shuffle=True."
-            )
-        if not isinstance(sampler, Sized):
-            raise DataError("sampler must have a length. Make a list of it, or use steps_per_epoch for endless data.")
-        self.sampler: Any = sampler
+        self.sampler = sampler
         self._length = len(sampler)
         self._last: tuple[int, np.ndarray] | None = None
 

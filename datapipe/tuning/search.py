@@ -11,9 +11,8 @@ from datapipe.backends.choice import choose_backend
 from datapipe.base.errors import DataError, describe
 from datapipe.base.options import integer, plain
 from datapipe.base.ranks import default_threads
-from datapipe.loader.loader import DataLoader
+from datapipe.loader.loader import DataLoader, plain_copy
 from datapipe.pipeline.dataset import Dataset
-from datapipe.plan.indexed import IndexedPlan
 from datapipe.sources.indexed import Reader
 from datapipe.tuning.trial import Trial, run_trial
 
@@ -89,24 +88,26 @@ def tune(
     counts = None if num_workers is None else sorted({integer("num_workers", count, 0) for count in num_workers} - {0})
     if isinstance(source, DataSpec):
         source = source.build({"batch_size": _BATCH_SIZE}, rank=0, world_size=1, distributed=False).train
-    dataset, options, own = _unpacked(source)
-    if batch_size is not None:
-        options["batch_size"] = batch_size
-    candidates = _candidates(dataset.reader, backends, own)
+    own = source.backend if isinstance(source, DataLoader) else None
+    if own is None:
+        source = DataLoader(Dataset._of(source), _BATCH_SIZE, shuffle=True, rank=0, world_size=1)
+    source.close()
+    reader, size = source.dataset.reader, source.batch_size if batch_size is None else batch_size
+    candidates = _candidates(reader, backends, own)
     trials: list[Trial] = []
 
     def attempt(backend: Backend, count: int) -> Trial:
         if progress is not None:
             progress(backend.name, count)
-        timeout = options.get("timeout") if count else None  # Only a worker can be timed out.
-        chosen: dict[str, Any] = {**options, "backend": backend, "num_workers": count, "timeout": timeout}
-        loader = DataLoader(dataset, **chosen)
-        if isinstance(dataset.reader, Reader):
+        untimed = {} if count else {"timeout": None}  # Only a worker can be timed out.
+        loader = plain_copy(source, batch_size=size, backend=backend, num_workers=count, **untimed)
+        if isinstance(reader, Reader):
             loader.set_epoch(len(trials))  # Other samples than the last trial's, which the page cache now holds.
-        return run_trial(loader, seconds, step_time)
+        with source:  # Closing it releases the files, so that each trial opens its own.
+            return run_trial(loader, seconds, step_time)
 
     # An error with no workers lies in the data, and no other setting would help.
-    trials.append(attempt(choose_backend("auto", dataset.reader), 0))
+    trials.append(attempt(choose_backend("auto", reader), 0))
     for backend in candidates:
         done = trials[:1]
         for count in _ladder(done) if counts is None else counts:
@@ -117,30 +118,13 @@ def tune(
                 break
             trials.append(done[-1])
     best = _best(trials)
-    return Report(options["batch_size"], step_time, trials, best, _bottleneck(trials[0], best))
+    return Report(size, step_time, trials, best, _bottleneck(trials[0], best))
 
 
 def _listed(given: Any) -> list[Any] | None:
     if (given := plain(given)) is None:
         return None
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str | dict) else [given]
-
-
-def _unpacked(source: Any) -> tuple[Dataset, dict[str, Any], Backend | None]:
-    """The dataset, the options that all trials share, and the backend that the user chose."""
-    if not isinstance(source, DataLoader):
-        return Dataset._of(source), {"batch_size": _BATCH_SIZE, "shuffle": True, "rank": 0, "world_size": 1}, None
-    source.close()
-    plan: Any = source._plan
-    workers = source.backend.workers
-    options = dataclasses.asdict(plan.batching) | {
-        "shuffle": plan.order if isinstance(plan, IndexedPlan) else plan._shuffle,
-        "prefetch_factor": workers.prefetch_factor,
-        "timeout": workers.timeout,
-        **source._job.loader_options(),
-        "max_failures": source._device_stage._max_failures,
-    }
-    return source.dataset, options, source.backend
 
 
 def _candidates(reader: Any, given: Sequence[Any] | None, own: Backend | None) -> list[Backend]:

@@ -97,6 +97,16 @@ def test_every_checkpoint_of_shortened_epochs_resumes(tmp_path, loader, options)
         assert resumed.seen == model.seen[int(saved.stem[-1]) :], saved.name
 
 
+def test_a_loader_with_a_sampler_gets_its_epochs_and_resumes(tmp_path):
+    def make():
+        return dp.DataLoader(Counting(12), 4, sampler=torch.utils.data.RandomSampler(range(12)))
+
+    loader = make()
+    own = [[epoch, batch["id"].tolist(), batch["draw"].tolist()] for epoch in range(2) for batch in loader]
+    assert fit(make(), max_epochs=2, callbacks=SaveEverywhere(tmp_path))[1].seen == own
+    assert fit(make(), tmp_path / "batch-4.ckpt", max_epochs=2)[1].seen == own[4:]
+
+
 def test_a_checkpoint_brings_back_the_batch_size_and_the_statistics(tmp_path):
     def make(most, offset):
         def step(model, batch):

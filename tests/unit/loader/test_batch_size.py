@@ -93,6 +93,14 @@ def test_a_running_loader_and_the_random_state_are_untouched():
     assert rest(probe=True) == rest(probe=False)
 
 
+def test_the_probe_has_the_loaders_options_but_an_order_of_its_own():
+    def step(batch):
+        holding(6)(batch[1])
+
+    options = {"sampler": [0, 1], "drop_last": True, "timeout": 60, "collate_metadata": True}
+    assert dp.find_batch_size(step, dp.DataLoader(Counting(), **options), margin=0) == 6
+
+
 def test_the_model_and_the_optimizer_are_restored():
     model = torch.nn.Sequential(torch.nn.Linear(20, 2), torch.nn.BatchNorm1d(2)).eval()
     optimizer = torch.optim.Adam(model.parameters())

@@ -1,0 +1,121 @@
+"""`loader.sampler`, through which torch's training loops and Lightning announce each epoch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+from datapipe.loader.position import Position
+from datapipe.plan.base import Plan
+from datapipe.plan.indexed import IndexedPlan
+
+
+class Resumable(Protocol):
+    """As much of a loader as a trainer's announcements need."""
+
+    @property
+    def _position(self) -> Position: ...
+
+    def set_epoch(self, epoch: int) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class TrainerEpochs:
+    """Turns a trainer's count of epochs into the loader's, from which Lightning's can differ after a resume.
+
+    It does not hold the loader, whose workers must stop as soon as the user drops it.
+    """
+
+    def __init__(self) -> None:
+        self._lag = 0
+        """How far the trainer's count is ahead."""
+        self._loads: int | None = None
+        """The `Position.loads` that the lag holds for."""
+        self._resumed_at_end = False
+
+    def announce(self, loader: Resumable, epoch: int) -> None:
+        position = loader._position
+        watching, self._resumed_at_end = self._resumed_at_end, False
+        cut_short = position.batches == 1 and not position.cursor.finished
+        if position.loads != self._loads:
+            # Lightning counts an epoch that max_steps cut short as done, yet runs the rest of it when it resumes.
+            waiting = position.waiting
+            self._settle(loader, 0 if waiting is None else max(0, epoch - waiting.epoch - waiting.finished))
+            self._resumed_at_end = waiting is not None and waiting.finished
+        elif watching and cut_short and epoch - self._lag == position.epoch + 1:
+            # Resumed at an epoch's end under max_steps, it ends the next epoch after one batch. Don't skip the rest.
+            loader.load_state_dict(loader.state_dict())
+            self._settle(loader, self._lag + 1)
+        loader.set_epoch(max(0, epoch - self._lag))
+
+    def trust(self, loader: Resumable) -> None:
+        self._resumed_at_end = False
+        self._settle(loader, 0)
+
+    def _settle(self, loader: Resumable, lag: int) -> None:
+        self._lag, self._loads = lag, loader._position.loads
+
+
+class LoaderSampler:
+    """One pass over the data in a loader's order, for all ranks together.
+
+    It can't be the user's own sampler, because `set_epoch` must reach the loader, which keys its draws on the epoch.
+    Every other attribute is that sampler's, to read and to set.
+    """
+
+    __slots__ = ("__epochs", "__given", "__loader", "__plan")
+
+    def __init__(self, loader: Resumable, epochs: TrainerEpochs, plan: Callable[[], Plan], given: Any) -> None:
+        self.__loader, self.__epochs, self.__plan, self.__given = loader, epochs, plan, given
+
+    def set_epoch(self, epoch: int) -> None:
+        """As `loader.set_epoch`, but it allows for a trainer whose count has run ahead of a restored position."""
+        self.__epochs.announce(self.__loader, epoch)
+
+    def _trust_epochs(self) -> None:
+        self.__epochs.trust(self.__loader)
+
+    def __indexed(self) -> IndexedPlan:
+        if not isinstance(plan := self.__plan(), IndexedPlan):
+            raise TypeError("A stream has no indices, so its loader's sampler has no length and can't be iterated.")
+        return plan
+
+    def __len__(self) -> int:
+        return self.__indexed().pass_length
+
+    def __iter__(self) -> Iterator[int]:
+        return self.__indexed().pass_indices(self.__loader._position.epoch)
+
+    def __bool__(self) -> bool:
+        return True  # `if loader.sampler:` must not ask a stream for its length.
+
+    def __getattr__(self, name: str) -> Any:
+        if _is_own(name):
+            raise AttributeError(name)
+        return getattr(self.__users(name), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if _is_own(name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.__users(name), name, value)
+
+    def __users(self, name: str) -> Any:
+        if self.__given is None:
+            raise AttributeError(f"loader.sampler has no attribute {name!r}, since the loader was given no sampler.")
+        return self.__given
+
+    def __repr__(self) -> str:
+        return f"LoaderSampler({'' if self.__given is None else repr(self.__given)})"
+
+
+def _is_own(name: str) -> bool:
+    """Copying and pickling look for special names, and do so before the slots are filled."""
+    return name.startswith(("__", "_LoaderSampler__"))
+
+
+def trust_epochs(sampler: Any) -> None:
+    """Take the epochs announced to this `loader.sampler` as they are, until the loader is given another state."""
+    if isinstance(sampler, LoaderSampler):  # A subclass of the loader may have a sampler of its own.
+        sampler._trust_epochs()
