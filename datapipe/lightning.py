@@ -12,7 +12,7 @@ from datapipe.loader.loader import DataLoader
 from datapipe.loader.trainers import trust_epochs
 from datapipe.sources.indexed import Reader
 from datapipe.spec.build import Splits
-from datapipe.spec.data import DataSpec
+from datapipe.spec.data import DataSpec, open_splits
 from datapipe.spec.sections import TrainingSpec
 from datapipe.stats_file import Stats
 from datapipe.transforms import Normalize
@@ -111,14 +111,14 @@ class DataModule(pl.LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         trainer = self.trainer
         if trainer is None:
-            self._splits = self._splits or Splits(self.spec, None, None, True)
+            self._splits = self._splits or open_splits(self.spec, None, None, True)
             return
         if not any(isinstance(callback, ExactResume) for callback in trainer.callbacks):  # type: ignore[attr-defined]
             trainer.callbacks.insert(0, ExactResume())  # type: ignore[attr-defined]
         # Under tensor parallelism, these are fewer than the Trainer's ranks.
         place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         ranks = place["rank"], place["num_replicas"]
-        self._splits = self._splits or Splits(self.spec, *ranks, trainer.world_size > 1)
+        self._splits = self._splits or open_splits(self.spec, *ranks, trainer.world_size > 1)
         self._splits.ranks, self._splits.sharing = (
             ranks,
             trainer.world_size if torch.distributed.is_initialized() else 1,

@@ -19,6 +19,10 @@ from datapipe.selection.windows import TimeWindow
 SCALARS = (str, int, float, bool, type(None))
 
 
+def is_config(value: Any) -> bool:
+    return isinstance(value, dict) and "_target_" in value
+
+
 def _simplified(value: Any) -> Any:
     """`value` in the types that YAML has, as far as an equal form exists."""
     value = plain(value)

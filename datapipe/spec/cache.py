@@ -4,7 +4,7 @@ import logging
 import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
@@ -15,16 +15,30 @@ from datapipe.pipeline.dataset import Dataset
 from datapipe.selection.subsampling import as_groups, subsample
 from datapipe.shards.format import INDEX_NAME, VERSION
 from datapipe.shards.writer import write_shards
+from datapipe.sources.base import BaseReader
 from datapipe.sources.detection import open_reader
 from datapipe.sources.indexed import Reader
 from datapipe.sources.splitting import Subset
 from datapipe.spec.digest import digest
 from datapipe.spec.identity import SplitSource, contents, files, fixed_transforms, identity, probes
+from datapipe.spec.sections import MaterializeSpec, NormalizeSpec
 from datapipe.stats.compute import compute_stats
 from datapipe.stats_file import Stats
 
 _log = logging.getLogger("datapipe")
 _FREEZE = "Leave out materialize, or set materialize.freeze_draws to use one draw in every epoch."
+
+
+class Work(NamedTuple):
+    """How a pass over a split is run."""
+
+    seed: int
+    num_workers: int | None
+    sharing: int
+    """How many ranks take each step together."""
+
+    def workers_for(self, reader: BaseReader) -> int | None:
+        return self.num_workers if isinstance(reader, Reader) else None
 
 
 def _lock(target: Path) -> filelock.FileLock:
@@ -37,19 +51,15 @@ def _leads(sharing: int) -> bool:
     return sharing == 1 or sharing_ranks()[0] == 0
 
 
-def _workers(spec: Any, reader: Any) -> int | None:
-    return spec.loader.num_workers if isinstance(reader, Reader) else None
-
-
-def statistics(spec: Any, source: SplitSource, sharing: int) -> Stats:
+def statistics(source: SplitSource, wanted: NormalizeSpec, shards_path: str | None, work: Work) -> Stats:
     """The statistics of `source`. Among ranks, only the first looks at the disk, so all take the same path."""
-    wanted, leads = spec.normalize, _leads(sharing)
+    leads = _leads(work.sharing)
     with ExitStack() as held:
 
         def look() -> tuple[Path | None, Stats | None]:
             if wanted.stats_file is not None:
                 return None, Stats.load(wanted.stats_file)
-            if (file := _stats_file(spec, source)) is None:
+            if (file := _stats_file(source, wanted, shards_path, work.seed)) is None:
                 return None, None
             with suppress(OSError):  # A read-only cache can still be read.
                 held.enter_context(_lock(file))
@@ -57,7 +67,7 @@ def statistics(spec: Any, source: SplitSource, sharing: int) -> Stats:
                 return file, Stats.load(file)
             return file, None
 
-        file, stats = from_all_ranks(lambda: look() if leads else (None, None), sharing)[0]
+        file, stats = from_all_ranks(lambda: look() if leads else (None, None), work.sharing)[0]
         if stats is not None:
             return stats
         _log.info("Measuring the statistics of the training split.")
@@ -66,9 +76,9 @@ def statistics(spec: Any, source: SplitSource, sharing: int) -> Stats:
             wanted.input_keys,
             channel_axis=wanted.channel_axis,
             masks=wanted.masks,
-            distributed=sharing > 1,
-            num_workers=_workers(spec, source.reader),
-            seed=spec.seed,
+            distributed=work.sharing > 1,
+            num_workers=work.workers_for(source.reader),
+            seed=work.seed,
         )
         if leads and file is not None:
             try:
@@ -78,23 +88,21 @@ def statistics(spec: Any, source: SplitSource, sharing: int) -> Stats:
         return stats
 
 
-def _stats_file(spec: Any, source: SplitSource) -> Path | None:
-    wanted = spec.normalize
-    folder: str | Path | None = wanted.cache_dir or spec.materialize.path
+def _stats_file(source: SplitSource, wanted: NormalizeSpec, shards_path: str | None, seed: int) -> Path | None:
+    folder: str | Path | None = wanted.cache_dir or shards_path
     if folder is None:
         known = files(source.reader, source.config)
         if not known or any(location.remote for location in known):
             return None  # A change could go unnoticed, so keeping them is left for the user to ask for.
         folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "datapipe", "stats")
     made_from = identity(source, source.reader, len(source.transforms))
-    name = digest([made_from, wanted.input_keys, wanted.channel_axis, wanted.masks, spec.seed])
+    name = digest([made_from, wanted.input_keys, wanted.channel_axis, wanted.masks, seed])
     return Path(folder).expanduser().absolute() / f"stats-{name}.json"
 
 
-def materialized(spec: Any, name: str, source: SplitSource, sharing: int) -> tuple[Any, list[Any]]:
+def materialized(name: str, source: SplitSource, wanted: MaterializeSpec, work: Work) -> tuple[Any, list[Any]]:
     """A reader of this split's shards, written if need be, and the transforms that are still to be run on it."""
-    wanted = spec.materialize
-    writers = sharing if wanted.distributed else 1
+    writers = work.sharing if wanted.distributed else 1
     if wanted.distributed and launched_world_size() > 1 and joined_ranks() is None:
         raise DataError("materialize.distributed needs torch.distributed. Initialise it before building the spec.")
     options: dict[str, Any] = {
@@ -102,7 +110,7 @@ def materialized(spec: Any, name: str, source: SplitSource, sharing: int) -> tup
         "shuffle": wanted.shuffle and name == "train",
         "precision": wanted.precision,
         "metadata": wanted.metadata,
-        "seed": spec.seed,
+        "seed": work.seed,
     }
     with ExitStack() as held:
 
@@ -121,7 +129,7 @@ def materialized(spec: Any, name: str, source: SplitSource, sharing: int) -> tup
         if not ready:
             _log.info("Writing the %s split to %s.", name, folder)
             stored = Dataset(source.whole, transforms=source.transforms[:count], pin_memory=False)
-            write_shards(stored, folder, num_workers=_workers(spec, source.whole), distributed=writers > 1, **options)
+            write_shards(stored, folder, num_workers=work.workers_for(source.whole), distributed=writers > 1, **options)
     source.whole._release_handles()
     groups = None if source.whole is source.reader else source.config["coordinated_subsampling"]
     reader = open_reader(folder, format="shards", coordinated_subsampling=groups, pin_memory=source.reader.pin_memory)

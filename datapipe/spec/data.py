@@ -1,15 +1,16 @@
 """Typed descriptions of a data set and of how it is loaded. They are also Hydra structured configs."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
 from datapipe.base.errors import DataError
 from datapipe.base.options import check_names, one_of, settings
-from datapipe.spec.base import Spec
-from datapipe.spec.build import SPLITS, Loaders, Splits, is_config
+from datapipe.spec.base import Spec, is_config
+from datapipe.spec.build import SPLITS, TRANSFORM_LISTS, Loaders, Splits
+from datapipe.spec.opening import Sources
 from datapipe.spec.sections import LoaderSpec, MaterializeSpec, NormalizeSpec, TrainingSpec
 
 
@@ -69,7 +70,7 @@ class DataSpec(Spec):
             raise DataError('splits needs a "train" entry.')
         if one_of("split_by", self.split_by, ("auto", "trajectory", "file", "time")) != "auto" and not self.splits:
             raise DataError("split_by has no effect without splits. Set both, or neither.")
-        for name in ("transforms", "train_transforms", "batch_transforms", "train_batch_transforms"):
+        for name in TRANSFORM_LISTS:
             _check_transforms(getattr(self, name), name)
 
     def build(
@@ -92,8 +93,20 @@ class DataSpec(Spec):
         spec, training = self.from_config(self), TrainingSpec.from_config(training or {})
         if spec.loader.batch_size is None and training.batch_size == "auto" and step is None:
             raise DataError('batch_size "auto" needs the training step to try. Pass step to build, or set a size.')
-        splits = Splits(spec, rank, world_size, distributed)
+        splits = open_splits(spec, rank, world_size, distributed)
         return splits.loaders(splits.batch_size(training, step, restore))
+
+
+def open_splits(spec: DataSpec, rank: int | None, world_size: int | None, distributed: bool) -> Splits:
+    return Splits(
+        Sources(**{item.name: getattr(spec, item.name) for item in fields(Sources)}),
+        {name: getattr(spec, name) for name in TRANSFORM_LISTS},
+        materialize=spec.materialize,
+        normalize=spec.normalize,
+        loader=spec.loader,
+        ranks=(rank, world_size),
+        distributed=distributed,
+    )
 
 
 def _check_transforms(given: Any, place: str) -> None:

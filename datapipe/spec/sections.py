@@ -5,16 +5,14 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from datapipe.backends import Backend
-from datapipe.backends.choice import choose_backend
 from datapipe.base.errors import DataError
 from datapipe.base.field_names import names_of
 from datapipe.base.options import flag, one_of
 from datapipe.base.registry import registered
 from datapipe.loader.batch_size import check_margin
-from datapipe.plan.order import as_order
+from datapipe.loader.options import OPTION_NAMES, LoaderOptions
 from datapipe.shards.encoding import Encoding
-from datapipe.spec.base import SCALARS, Spec
-from datapipe.spec.build import is_config
+from datapipe.spec.base import SCALARS, Spec, is_config
 
 
 @dataclass
@@ -62,25 +60,20 @@ class LoaderSpec(Spec):
     max_failures: int = 100
 
     def _check(self) -> None:
-        self._integers(1, "batch_size", "eval_batch_size", "steps_per_epoch", optional=True)
-        self._integers(0, "num_workers", optional=True)
-        self._integers(1, "prefetch_factor")
-        self._integers(0, "seed", "max_failures")
-        self._optional(str, "a name", "device", "mask_key")
-        self._optional(int | float, "a number of seconds", "timeout")
-        for name in ("collate_metadata", "drop_last", *([] if self.pin_memory is None else ["pin_memory"])):
-            flag(name, getattr(self, name))
-        one_of("on_error", self.on_error, ("raise", "replace"))
-        if not (self.collate_fn is None or callable(self.collate_fn) or is_config(self.collate_fn)):
-            raise DataError(f"collate_fn must be a callable or a config with a _target_, not {self.collate_fn!r}.")
-        if not (isinstance(self.shuffle, bool) or is_config(self.shuffle)):
-            as_order(self.shuffle)
+        self._integers(1, "eval_batch_size", optional=True)
+        self._optional(str, "a name", "device")
+        if self.pin_memory is not None:
+            flag("pin_memory", self.pin_memory)
         if isinstance(self.backend, Backend):
             self.backend = _named(self.backend)
-        if self.backend not in ("auto", {"name": "auto"}) and not is_config(self.backend):
-            if isinstance(self.backend, dict) and self.backend.get("name") == "auto":
-                raise DataError('backend "auto" takes no options. Name the backend that they are for.')
-            choose_backend(self.backend, None)  # type: ignore[arg-type]  # Only "auto" looks at the reader.
+        if isinstance(self.backend, dict) and self.backend.get("name") == "auto" and len(self.backend) > 1:
+            raise DataError('backend "auto" takes no options. Name the backend that they are for.')
+        # A config, and a batch size that is left open, are checked when the loader is built.
+        given = {name: value for name, value in vars(self).items() if name in OPTION_NAMES and not is_config(value)}
+        if self.batch_size is None:
+            del given["batch_size"]
+        checked = vars(LoaderOptions(**given))
+        vars(self).update({name: checked[name] for name in given if type(checked[name]) in SCALARS})
 
 
 def _named(backend: Backend) -> Any:
@@ -113,7 +106,7 @@ class NormalizeSpec(Spec):
     def _check(self) -> None:
         self.input_keys = list(names_of(self.input_keys, "input_keys"))
         one_of("method", self.method, ("mean_std", "min_max"))
-        self._optional(int | dict, "an axis number, or a dict of them by key", "channel_axis")
+        self._optional(int | str | dict, "an axis number, a dimension's name, or a dict of them by key", "channel_axis")
         self._optional(dict, "a dict from keys to the fields that mask them", "masks")
         self._optional(str, "a path", "stats_file", "cache_dir")
         self._needs("input_keys")

@@ -104,6 +104,39 @@ def test_a_misspelt_key_or_wrong_type_is_an_error_that_names_it(text, named):
         DataSpec.from_yaml(f"source: a.h5\n{text}").build()
 
 
+@pytest.mark.parametrize(
+    "options", [{"timeout": 0}, {"timeout": 1, "num_workers": 0}, {"mask_key": ""}, {"seed": 2**64}, {"on_error": "x"}]
+)
+def test_a_loader_spec_refuses_what_the_loader_refuses_in_the_same_words(options):
+    with pytest.raises(dp.DataError) as from_loader:
+        dp.DataLoader(Counting(), **options)
+    with pytest.raises(dp.DataError) as from_spec:
+        LoaderSpec(**options)
+    assert str(from_spec.value) == f"LoaderSpec: {from_loader.value}"
+
+
+def test_numpy_integers_in_a_loader_spec_reach_yaml():
+    assert LoaderSpec.from_yaml(LoaderSpec(batch_size=np.int64(3), seed=np.uint8(2)).to_yaml()).batch_size == 3
+
+
+def test_training_options_do_not_reach_validation():
+    loader = {"batch_size": 3, "drop_last": True, "steps_per_epoch": 1, "seed": 5, "prefetch_factor": 7}
+    with DataSpec(Counting(), val_source=Counting(4), seed=2, loader=loader).build() as data:
+        assert [batch["id"].tolist() for batch in data.val] == [[0, 1, 2], [3]]
+        assert (data.train.seed, data.val.seed, data.val.backend.workers.prefetch_factor) == (5, 2, 7)
+
+
+def test_a_changed_validation_loader_still_repeats_its_draws():
+    with DataSpec(Counting(), val_source=Counting(4)).build() as data:
+        smaller = data.val.replace(batch_size=2)
+        assert epoch(smaller, "draw") == epoch(smaller, "draw") == epoch(data.val, "draw")
+
+
+def test_the_channel_axis_may_be_a_dimensions_name():
+    spec = DataSpec("a.h5", normalize={"input_keys": ["u"], "channel_axis": "level"})
+    assert DataSpec.from_yaml(spec.to_yaml()).normalize.channel_axis == "level"
+
+
 def test_a_setting_changed_later_is_checked_by_build():
     spec = DataSpec("a.h5")
     spec.loader.batchsize = 3
