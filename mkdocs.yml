@@ -29,6 +29,8 @@ nav:
       - formats/mds.md
       - formats/remote.md
       - formats/netcdf.md
+      - formats/matlab.md
+      - formats/vtk.md
   - Guides:
       - guides/selection.md
       - guides/splits.md
@@ -49,6 +51,7 @@ nav:
       - integrations/dlio.md
   - Extending:
       - extending/reader.md
+      - extending/array-format.md
       - extending/plugins.md
   - Reference:
       - reference/api.md
