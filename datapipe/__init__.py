@@ -9,6 +9,7 @@ from datapipe.backends.processes import TorchLoader
 from datapipe.backends.shards import TensorShardsLoader
 from datapipe.backends.threads import ThreadLoader
 from datapipe.base.errors import DataError, SampleError
+from datapipe.base.schema import FieldInfo, Schema
 from datapipe.loader.loader import DataLoader
 from datapipe.pipeline.dataset import Dataset
 from datapipe.pipeline.images import gpu_normalize
@@ -19,7 +20,8 @@ from datapipe.selection.crops import Crop
 from datapipe.selection.subsampling import Subsampling
 from datapipe.selection.windows import TimeWindow
 from datapipe.shards.writer import write_shards
-from datapipe.sources.indexed import BatchRequest, Reader
+from datapipe.sources.indexed import Reader
+from datapipe.sources.request import BatchRequest
 from datapipe.sources.splitting import split
 from datapipe.sources.stream import StreamReader
 from datapipe.stats.compute import compute_stats
@@ -52,11 +54,13 @@ __all__ = [
     "DataLoader",
     "DataSpec",
     "Dataset",
+    "FieldInfo",
     "LoaderSpec",
     "MultiDataset",
     "PadCollator",
     "Reader",
     "SampleError",
+    "Schema",
     "Shuffle",
     "Stats",
     "StreamReader",

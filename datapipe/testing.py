@@ -14,6 +14,7 @@ import torch
 
 from datapipe.backends import Backend
 from datapipe.backends.processes import TorchLoader
+from datapipe.base.batch import Batch
 from datapipe.base.errors import describe
 from datapipe.base.field_names import flatten
 from datapipe.base.memory import Memory, raw_bytes
@@ -21,6 +22,7 @@ from datapipe.base.rng import BatchKeys, SampleKey, globals_restored, seed_globa
 from datapipe.loader.loader import DataLoader
 from datapipe.selection.subsampling import evenly_spaced
 from datapipe.sources.indexed import Reader
+from datapipe.sources.request import ColumnRequest
 from datapipe.sources.stream import Share, StreamReader
 
 __all__ = ["check_backend", "check_reader"]
@@ -197,11 +199,11 @@ class _ReaderChecks(_Checks):
         return super().all() | {"Whole batches": self.batches, "Threads": self.threads}
 
     def batches(self) -> None:
-        if (
-            self.sample_keys
-            and (batch := self.reader._read_keyed_batch(BatchKeys.of(self.sample_keys), Memory())) is not None
-        ):
-            rows = [_frozen(batch[place]) for place in range(len(self.indices))]
+        if not self.sample_keys:
+            return
+        request = ColumnRequest(BatchKeys.of(self.sample_keys), Memory())
+        if (found := self.reader._read_whole(request, metadata=False)) is not None:
+            rows = [_frozen(sample) for sample in Batch(request.keys, request.memory, found[0]).samples()]
             _compare(rows, self.values(), "`_load_batch` and `_load_sample` disagree")
 
     def threads(self) -> None:

@@ -1,7 +1,8 @@
 """The array layer, which turns any format of named arrays into a reader.
 
 A `Format` opens an `Origin`, such as a file's `Location`, as a `Source` of `Array` objects. `ArrayReader` does the
-rest: `parts` finds the origins, `layout` decides what a sample is and numbers them, and `filling` fills a batch.
+rest: `parts` finds the origins, `layout` decides what a sample is and numbers them, `filling` lays out a
+batch's buffers, and `copying` reads into them.
 """
 
 from datapipe.arrays.format import Format

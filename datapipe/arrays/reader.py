@@ -2,14 +2,15 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
 
-from datapipe.arrays.filling import read_samples
+from datapipe.arrays.catalogued import CatalogReader
 from datapipe.arrays.format import Format
 from datapipe.arrays.layout.catalog import Catalog, GroupCatalog, errors_naming
+from datapipe.arrays.layout.describing import schema_of
 from datapipe.arrays.layout.fields import choose_fields, locate_axis
 from datapipe.arrays.layout.groups import refuse_numbered_groups
 from datapipe.arrays.layout.index import SampleIndex, WindowIndex
@@ -22,16 +23,15 @@ from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import Key, flatten, name_of, names_of
 from datapipe.base.memory import as_tensor
 from datapipe.base.options import axis_or_name, check_options, flag, plain, settings
-from datapipe.base.rng import BatchKeys
+from datapipe.base.schema import Schema
 from datapipe.selection.crops import Crop
 from datapipe.selection.windows import TimeWindow
 from datapipe.sources.base import Metadata
-from datapipe.sources.indexed import BatchRequest, Reader
 
 _WASTE_TO_WARN_OF = 10
 
 
-class ArrayReader(Reader):
+class ArrayReader(CatalogReader):
     """Reads named arrays, from whatever a `Format` can open.
 
     `class MyReader(ArrayReader, format=MyFormat())` makes a named reader, which can be registered for `open_reader`.
@@ -57,9 +57,8 @@ class ArrayReader(Reader):
         **reader_options: As for `Reader`.
     """
 
-    thread_safe = True
-    _fresh_samples = True
     _array_format: Format | None = None
+    _labelled: Schema | None = None
 
     def __init_subclass__(cls, format: Format | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -118,7 +117,7 @@ class ArrayReader(Reader):
             reading.sample_axis = self._automatic_axis() if single and sample_groups is None else None
         first = self._catalog.entry(0, strict=True)
         _adopt_dtypes(reading, defaults, first.layout)
-        self._field_names = _field_names(first.layout, reading)
+        self._unlabelled = schema_of(first.layout, reading, labels=False)
         self._index = self._number_samples()
         _warn_of_waste(first.layout, reading, first.place)
         self._release_handles()
@@ -172,28 +171,22 @@ class ArrayReader(Reader):
             )
         return WindowIndex(rows, frames, times, window)
 
-    def __len__(self) -> int:
-        return self._index.size
-
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, {self._catalog.reading})"
 
-    def _load_sample(self, index: int) -> dict[str, np.ndarray]:
-        keys = BatchKeys.of([self._current_key._replace(sample=index)])
-        batch = read_samples(self._catalog, self._index, keys, np.empty, gather=False)
-        assert batch is not None
-        return {name: values[0, ...] for name, values in batch.items()}
-
-    def _load_batch(self, request: BatchRequest) -> dict[str, np.ndarray] | None:
-        return read_samples(self._catalog, self._index, request.keys, request.empty)
-
-    def _get_field_names(self) -> list[str]:
-        own = type(self)._load_sample is ArrayReader._load_sample
-        return list(self._field_names) if own else super()._get_field_names()
+    def _stored_schema(self, labels: bool) -> Schema:
+        if not labels or not any(dim for info in self._unlabelled.values() for dim in info.dims):
+            return self._unlabelled
+        if self._labelled is None:
+            self._labelled = self._unlabelled
+            # A file that has been damaged since is an error at its own batch.
+            with suppress(DataError, OSError), closing((layout := self._catalog.entry(0).layout).source):
+                self._labelled = schema_of(layout, self._catalog.reading, labels=True)
+        return self._labelled
 
     def _get_sample_metadata(self, index: int) -> Metadata:
         files, rows, times = self._index.locate(np.array([index]))
-        entry = self._catalog.entry(int(files[0]))
+        entry = self._entries()[int(files[0])]
         with errors_naming(entry):
             metadata = entry.layout.metadata(int(rows[0]))
         metadata.update(self._catalog.metadata(int(files[0])))
@@ -202,21 +195,6 @@ class ArrayReader(Reader):
         if times is not None:
             metadata["time_index"] = int(times[0])
         return metadata
-
-    @property
-    def _supports_coordinated_subsampling(self) -> bool:
-        return True
-
-    @property
-    def _block_sizes(self) -> np.ndarray:
-        return self._index.blocks
-
-    @property
-    def _trajectory_sizes(self) -> np.ndarray | None:
-        return self._index.trajectories
-
-    def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        return self._index.time_spans(indices)
 
     @property
     def _source_locations(self) -> list[Any]:
@@ -232,12 +210,6 @@ class ArrayReader(Reader):
 
     def _layout_of(self, index: int) -> Layout:
         return self._catalog.entry(int(self._index.locate(np.array([index])).files[0])).layout
-
-    def _origin_of(self, index: int) -> str:
-        return self._catalog.place(int(self._index.locate(np.array([index])).files[0]))
-
-    def _release_handles(self) -> None:
-        self._catalog.close()
 
 
 def _check(reading: ReadOptions) -> None:
@@ -256,14 +228,6 @@ def _adopt_dtypes(reading: ReadOptions, given: Mapping[str, Any], first: Layout)
         stored = first.fields[name].array.dtype
         if type(value) in (int, float) and np.result_type(value, stored) == stored:
             reading.defaults[name] = np.asarray(value, stored)
-
-
-def _field_names(layout: Layout, reading: ReadOptions) -> list[str]:
-    names: list[str] = []
-    for name, field in layout.fields.items():
-        timed = reading.window is not None and field.time_axis is not None
-        names += [f"{part}/{name}" for part in reading.window.offsets()] if timed and reading.window else [name]
-    return names + [cut.mask for cut in layout.cuts if cut.mask]
 
 
 def _warn_of_waste(layout: Layout, reading: ReadOptions, place: str) -> None:

@@ -10,8 +10,9 @@ import numpy as np
 
 from datapipe.base.limits import check_decoded_size
 from datapipe.base.locks import ForkSafeLock
+from datapipe.base.schema import FieldInfo
 from datapipe.storage.handles import DECODED, Handle
-from datapipe.storage.location import Location
+from datapipe.storage.location import Blob, Location
 
 Selection = tuple[Any, ...]
 """For every axis, a slice with a start, a stop and no step. One axis may have an array of increasing indices."""
@@ -67,6 +68,10 @@ class Array(ABC):
         """All the values, if they can be sliced with nothing to fetch or decode. Holding them may keep a file open."""
         return None
 
+    def _plain_bytes(self) -> tuple[Blob, int] | None:
+        """Where the values start, if they lie there just as they would in memory."""
+        return None
+
     def read_many(self, reads: Sequence[Read]) -> None:
         """Do all of a batch's reads. Override it where they can share work."""
         for selection, out in reads:
@@ -105,6 +110,7 @@ class Source:
         broken: What should be an array or a group and can't be opened, each with the error to give if it is wanted.
         cf: Whether `decode_cf=None` means on.
         resources: Things with a `close` method.
+        described: What the arrays can't show of their fields: which are on the same `points`, and what they index.
     """
 
     arrays: dict[str, Array] = field(default_factory=dict)
@@ -113,10 +119,18 @@ class Source:
     broken: dict[str, str] = field(default_factory=dict)
     cf: bool = False
     resources: list[Any] = field(default_factory=list)
+    described: dict[str, FieldInfo] = field(default_factory=dict)
 
     def close(self) -> None:
         for resource in [*self.arrays.values(), *self.resources]:
             resource.close()
+
+
+@dataclass(kw_only=True)
+class RaggedSource(Source):
+    """Rows along axis 0 that differ in shape. `row(n)` gives one as arrays of one row, and `arrays` is the first."""
+
+    row: Callable[[int], dict[str, Array]]
 
 
 def copy_selection(values: np.ndarray, selection: Selection, out: np.ndarray) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from datapipe.backends.base import Workers
 from datapipe.backends.threads import ThreadLoader, stop_threads
+from datapipe.base.batch import Batch, Stage
 from datapipe.base.errors import DataError
 from datapipe.base.options import integer
 from datapipe.pipeline.job import Job, Loaded
@@ -35,15 +36,15 @@ class _Fetch:
         # A failure is met again, and reported with its sample, by the read that needs the shard.
         with contextlib.suppress(Exception):
             if self.wanted:
-                self.shard.hold()
+                self.shard.hold(self)
         self.done.set()
         if not self.wanted:
-            self.shard.drop()
+            self.shard.drop(self)
 
     def cancel(self) -> None:
         self.wanted = False
         if self.done.is_set():
-            self.shard.drop()
+            self.shard.drop(self)
 
 
 def _fetch_forever(queue: "SimpleQueue[_Fetch | None]") -> None:
@@ -93,17 +94,19 @@ class _Shelf:
         stop_threads(self._threads, [self._queue] * len(self._threads))
 
 
-class _WaitingJob(Job):
-    """Its tasks are `(fetches, task)`."""
+class _ReservedTask(Task):
+    fetches: list[_Fetch]
 
-    def __init__(self, job: Job) -> None:
-        self.__dict__.update(job.__dict__)
 
-    def __call__(self, task: Any, *, alone: bool) -> Loaded:
-        for fetch in task[0]:
+class _AwaitShards(Stage):
+    """Holds a batch back until its shards are in memory, so that none of its bytes is read twice."""
+
+    kind = "read"
+
+    def run(self, batch: Batch) -> None:
+        for fetch in batch.task.fetches if isinstance(batch.task, _ReservedTask) else ():
             if not fetch.done.is_set():
                 fetch.done.wait()
-        return super().__call__(task[1], alone=alone)
 
 
 class TensorShardsLoader(ThreadLoader):
@@ -139,12 +142,12 @@ class TensorShardsLoader(ThreadLoader):
         )
 
     def open(self, job: Job, workers: Workers, plan: Plan | None = None) -> None:
-        if not (isinstance(job.reader, Reader) and job.reader._reads_whole_shards):
+        if not (isinstance(job.reader, Reader) and job.reader._has_shards):
             raise DataError(
                 f'The "shards" backend reads tensor shards, not a {type(job.reader).__name__}. Make them with '
                 'write_shards, or use backend="auto".'
             )
-        super().open(_WaitingJob(job), workers, plan)
+        super().open(job.with_stages([_AwaitShards(), *job.stages]), workers, plan)
 
     def _room(self) -> int:
         """How many shards may be in memory, or 0 if the order has no windows."""
@@ -160,7 +163,7 @@ class TensorShardsLoader(ThreadLoader):
 
     def run(self, tasks: Iterator[Task]) -> Iterator[Loaded]:
         if not (room := self._room()):
-            yield from super().run(((), task) for task in tasks)
+            yield from super().run(tasks)
             return
         if self._shelf is None or self._shelf.pid != os.getpid():  # A fork leaves the threads behind.
             self._shelf = _Shelf(self.prefetch_workers)
@@ -176,10 +179,10 @@ class TensorShardsLoader(ThreadLoader):
     def _read_ahead(self, tasks: Iterator[Task], shelf: _Shelf, room: int, running: deque[Any]) -> Iterator[Any]:
         """Each task with its shards' fetches, having reserved for as many later tasks as there is room for."""
         reader: Any = self.job.reader
-        reserved: deque[tuple[list[_Fetch], Task]] = deque()
+        reserved: deque[_ReservedTask] = deque()
 
-        def started() -> tuple[list[_Fetch], Task]:
-            running.append(reserved[0][0])
+        def started() -> _ReservedTask:
+            running.append(reserved[0].fetches)
             return reserved.popleft()
 
         for number, task in enumerate(tasks):
@@ -189,7 +192,8 @@ class TensorShardsLoader(ThreadLoader):
                 fetches := shelf.reserve(shards, room if reserved else max(room, len(shelf.uses.keys() | shards)))
             ) is None:
                 yield started()
-            reserved.append((fetches, task))
+            reserved.append(_ReservedTask(*task))
+            reserved[-1].fetches = fetches
             # Look ahead gradually, so that the first batch does not wait for the plan of several windows.
             if number % _LOOK_AHEAD_RATE == 0:
                 yield started()

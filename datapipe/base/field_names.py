@@ -92,25 +92,16 @@ def check_field(name: str, fields: Collection[str], role: str) -> None:
         raise DataError(f"{role} {name!r} is not a field. {choices(name, fields, 'Fields')}")
 
 
-def get_field(data: TensorDict, name: str, role: str) -> Any:
-    value = data.get(path_of(name), None)
-    if value is None or isinstance(value, Mapping):
-        check_field(name, flatten(data), role)
-        return data.get(name)  # The key holds a literal slash.
-    return value
-
-
-def stored_name(name: str) -> str:
-    """A field's name without the part of a time window that it is in."""
+def short_name(name: str) -> str:
+    """The key that stands for a field in both parts of a time window: "u" for "input/u"."""
     return name.partition("/")[2] if name.startswith(_WINDOW_PARTS) else name
 
 
 def matching(name: str, fields: Collection[str]) -> list[str]:
-    """The fields that a name stands for: itself or the members of its group, or else those of both window parts."""
-    for prefixes in ([name], [part + name for part in _WINDOW_PARTS]):
-        if found := [field for field in fields if any(f"{field}/".startswith(f"{prefix}/") for prefix in prefixes)]:
-            return found
-    return []
+    """The fields that a key stands for: itself or the members of its group, or else those that it is short for."""
+    if found := [field for field in fields if within(field, name)]:
+        return found
+    return [field for field in fields if any(within(field, part + name) for part in _WINDOW_PARTS)]
 
 
 def expanded(names: Iterable[str], fields: Collection[str], role: str) -> dict[str, str]:

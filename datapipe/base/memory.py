@@ -117,3 +117,10 @@ class Memory:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Memory, ()  # Worker processes must not touch CUDA, so their copy is never pinned.
+
+
+class UnpooledMemory(Memory):
+    """For a single sample, after which there is no next batch to use the pages again."""
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
+        return np.empty(shape, dtype)

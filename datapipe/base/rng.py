@@ -6,7 +6,7 @@ Saved states and published runs depend on these bits, and golden tests freeze th
 import hashlib
 import random
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -36,10 +36,18 @@ class SampleKey(NamedTuple):
 class BatchKeys:
     """The keys of a batch, held as arrays, so that a `SampleKey` is only made when something draws."""
 
-    __slots__ = ("epoch", "indices", "occurrences", "seed")
+    __slots__ = ("_occurrences", "epoch", "indices", "seed")
 
-    def __init__(self, seed: int, epoch: int, indices: np.ndarray, occurrences: np.ndarray) -> None:
-        self.seed, self.epoch, self.indices, self.occurrences = seed, epoch, indices, occurrences
+    def __init__(
+        self, seed: int, epoch: int, indices: np.ndarray, occurrences: np.ndarray | Callable[[], np.ndarray]
+    ) -> None:
+        self.seed, self.epoch, self.indices, self._occurrences = seed, epoch, indices, occurrences
+
+    @property
+    def occurrences(self) -> np.ndarray:
+        if not isinstance(self._occurrences, np.ndarray):
+            self._occurrences = self._occurrences()
+        return self._occurrences
 
     @classmethod
     def of(cls, keys: Sequence[SampleKey]) -> "BatchKeys":
@@ -58,7 +66,19 @@ class BatchKeys:
 
     def at(self, indices: np.ndarray) -> "BatchKeys":
         """The same keys for other sample numbers, as a view of a reader needs."""
-        return BatchKeys(self.seed, self.epoch, indices, self.occurrences)
+        return BatchKeys(self.seed, self.epoch, indices, self._occurrences)
+
+    def take(self, places: np.ndarray | None) -> "BatchKeys":
+        """The keys at these places, or with None all of them."""
+        if places is None:
+            return self
+        return BatchKeys(self.seed, self.epoch, self.indices[places], lambda: self.occurrences[places])
+
+    def derived(self, indices: np.ndarray, stage: str) -> "BatchKeys":
+        """Keys for other sample numbers, which draw unlike those samples' own and follow these."""
+        return BatchKeys(
+            self.seed, self.epoch, indices, lambda: np.array([key.bits(stage) >> 1 for key in self], np.uint64)
+        )
 
 
 def hashed(bits: int, counters: np.ndarray) -> np.ndarray:
@@ -77,12 +97,27 @@ current_scope = _SCOPE.get
 
 
 class Scope:
-    """Within its with-block, `self.rng` in readers and transforms belongs to these samples and this stage."""
+    """Within its with-block, `self.rng` in readers and transforms belongs to these samples and this stage.
 
-    __slots__ = ("_generators", "_token", "keys", "owner", "stage")
+    Attributes:
+        schema: With `grouping`, what a built-in transform that users' code calls here may assume of its data.
+        notes: What a reader found while loading these samples, and will be asked for as their metadata.
+    """
 
-    def __init__(self, keys: BatchKeys | Sequence[SampleKey], stage: str, owner: object = None) -> None:
-        self.keys, self.stage, self.owner = keys, stage, owner
+    __slots__ = ("_generators", "_token", "grouping", "keys", "notes", "owner", "schema", "stage")
+
+    def __init__(
+        self,
+        keys: BatchKeys | Sequence[SampleKey],
+        stage: str,
+        owner: object = None,
+        *,
+        schema: Any = None,
+        grouping: Any = None,
+        notes: dict[Any, Any] | None = None,
+    ) -> None:
+        self.keys, self.stage, self.owner, self.schema, self.grouping = keys, stage, owner, schema, grouping
+        self.notes = {} if notes is None else notes
         self._generators: dict[int, np.random.Generator] = {}
 
     def generator(self, place: int = 0) -> np.random.Generator:
@@ -126,15 +161,36 @@ def seed_globals(bits: int) -> None:
     torch.default_generator.manual_seed(bits)
 
 
+def _global_states() -> Any:
+    return random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+
+
+def _set_global_states(states: Any) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.default_generator.set_state(states[2])
+
+
 @contextmanager
 def globals_restored() -> Iterator[None]:
-    states: Any = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+    states = _global_states()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.default_generator.set_state(states[2])
+        _set_global_states(states)
+
+
+class CarriedGlobals:
+    """One sample's global generators. Each with-block carries on where the last one stopped."""
+
+    def __init__(self, bits: int) -> None:
+        self._bits, self._states = bits, None
+
+    def __enter__(self) -> None:
+        seed_globals(self._bits) if self._states is None else _set_global_states(self._states)
+
+    def __exit__(self, *_: object) -> None:
+        self._states = _global_states()
 
 
 def is_user_code(thing: object) -> bool:

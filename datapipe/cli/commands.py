@@ -108,7 +108,7 @@ def stats(
     output: Annotated[Path, typer.Option("--output", "-o", help="The JSON file to write.")] = Path("stats.json"),
     keys: Annotated[list[str] | None, typer.Option("--keys", "-k", help="The default is every float field.")] = None,
     channel_axis: Annotated[
-        list[str] | None, typer.Option(metavar="[KEY=]AXIS", help="The axis of a sample that is measured per entry.")
+        list[str] | None, typer.Option(metavar="[KEY=]AXIS", help="The axis or dimension that is measured per entry.")
     ] = None,
     fields: Fields = None,
     sample_axis: SampleAxis = None,
@@ -129,10 +129,8 @@ def stats(
 
 
 def _channel_axes(given: list[str]) -> Any:
-    try:
-        axes = {key: int(axis) for key, _, axis in (item.rpartition("=") for item in given)}
-    except ValueError:
-        raise DataError(f"--channel-axis takes an axis number or KEY=NUMBER, not {', '.join(given)}.") from None
+    pairs = (item.rpartition("=")[::2] for item in given)
+    axes = {key: int(axis) if axis.removeprefix("-").isdecimal() else axis for key, axis in pairs}
     return axes.get("") if axes.keys() <= {""} else axes
 
 

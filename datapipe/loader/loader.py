@@ -14,7 +14,7 @@ from datapipe.loader.options import OPTION_NAMES, LoaderOptions
 from datapipe.loader.position import Position
 from datapipe.loader.trainers import LoaderSampler, TrainerEpochs
 from datapipe.pipeline.dataset import Dataset
-from datapipe.pipeline.delivery import DeviceStage, LoaderStats
+from datapipe.pipeline.delivery import DeviceStage, LoaderStats, check_keys
 from datapipe.pipeline.job import Job
 from datapipe.plan.base import Batching, Plan
 from datapipe.plan.indexed import IndexedPlan
@@ -109,6 +109,7 @@ class DataLoader:
         else:
             plan = StreamPlan(batching, reader.shuffle_buffer, bool(options.shuffle), self._workers.count)
         backend.open(self._job, self._workers, plan)
+        check_keys(self.dataset, getattr(backend, "job", self._job))
         self.backend, self._plan, self.rank, self.world_size = backend, plan, rank, world_size
         self.num_workers = getattr(backend, "workers", self._workers).count  # A backend may change the default.
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from datapipe.backends import Backend
 from datapipe.backends.choice import checked_backend
+from datapipe.base.batch import Stage
 from datapipe.base.errors import DataError
 from datapipe.base.options import flag, integer, one_of
 from datapipe.pipeline.ragged import ConcatCollator, PadCollator
@@ -67,7 +68,9 @@ class LoaderOptions:
             if self.shuffle is not False:
                 raise DataError("sampler and shuffle both give an order. Pass one of them.")
         unbuilt = self.collate_fn in (PadCollator, ConcatCollator)
-        if self.collate_fn is not None and (unbuilt or not callable(self.collate_fn)):
+        if self.collate_fn is not None and (
+            unbuilt or not (callable(self.collate_fn) or isinstance(self.collate_fn, Stage))
+        ):
             raise DataError(f"collate_fn must be a callable such as PadCollator(...), not {self.collate_fn!r}.")
         if self.mask_key is not None and not (isinstance(self.mask_key, str) and self.mask_key):
             raise DataError(f"mask_key must be a field name or None, not {self.mask_key!r}.")

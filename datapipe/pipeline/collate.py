@@ -1,52 +1,51 @@
-"""Stacking samples into a batch."""
+"""The last stages of a job: from columns to the batch that the training loop gets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from tensordict import NonTensorStack, TensorDict
 
-from datapipe.base.errors import DataError, ShapeError, listing
-from datapipe.base.field_names import flatten, nest
+from datapipe.base.batch import Batch, Stage
+from datapipe.base.columns import Column, Stacked, settled, stack
+from datapipe.base.errors import DataError
+from datapipe.base.field_names import flatten, nest, nest_checked
 from datapipe.base.memory import Memory
+from datapipe.base.rng import seed_globals
+
+COLLATING: ContextVar[Batch | None] = ContextVar("datapipe collating", default=None)
+"""The batch that a user's `collate_fn` is at, whose schema and memory serve a collator that it calls."""
 
 
-def columns(samples: Sequence[TensorDict]) -> dict[str, list[Any]]:
-    """Each field's values in all samples, which must agree on the fields and on their dtypes."""
-    rows = [flatten(sample) for sample in samples]
-    for place, row in enumerate(rows):
-        if odd := row.keys() ^ rows[0].keys():
-            raise DataError(
-                f"samples 0 and {place} of the batch differ in their fields: only one has {listing(sorted(odd))}. "
-                "Choose fields that all have, or fill the gaps with default_values."
-            )
-    table = {name: [row[name] for row in rows] for name in rows[0]}
-    for name, values in table.items():
-        if len(dtypes := {value.dtype for value in values if isinstance(value, torch.Tensor)}) > 1:
-            raise DataError(
-                f"field {name!r} has several dtypes in one batch ({listing(sorted(map(str, dtypes)))}). "
-                "Add a Cast transform to choose one or, for default_values, give an array of the stored dtype."
-            )
-    return table
+def stacked(name: str, column: Column, memory: Memory) -> Any:
+    return settled(column.values) if isinstance(column, Stacked) else stack(name, column.samples(), memory)
 
 
-def stack(name: str, values: Sequence[Any], memory: Memory) -> Any:
-    if not isinstance(values[0], torch.Tensor):
-        return torch.stack(list(values))  # Non-tensor entries, which a transform may add.
-    if len(shapes := dict.fromkeys(tuple(value.shape) for value in values)) > 1:
-        raise ShapeError(
-            f"field {name!r} has several shapes in one batch ({listing(shapes, 4)}). Subsample or crop it to one size, "
-            "or pass collate_fn=PadCollator(...) or ConcatCollator(...)."
-        )
-    with torch.no_grad():
-        return torch.stack(list(values), out=memory.empty_tensor((len(values), *values[0].shape), values[0].dtype))
+def as_tensordict(fields: Mapping[str, Any], batch_size: Sequence[int]) -> TensorDict:
+    plain = all(type(value) is torch.Tensor and value.is_cpu for value in fields.values())
+    return nest_checked(fields, batch_size) if plain else nest(fields, batch_size, None if _on_gpu(fields) else "cpu")
 
 
-def collate(samples: Sequence[Any], memory: Memory) -> Any:
+def _on_gpu(fields: Mapping[str, Any]) -> bool:
+    return any(getattr(value, "is_cuda", False) for value in fields.values())
+
+
+class Stack(Stage):
     """TensorDicts and dicts become a TensorDict. Anything else is batched as torch's DataLoader would."""
-    if isinstance(samples[0], TensorDict):
-        return nest({name: stack(name, values, memory) for name, values in columns(samples).items()}, (len(samples),))
-    batch = torch.utils.data.default_collate(list(samples))
+
+    kind, action = "collate", "batch"
+
+    def run(self, batch: Batch) -> None:
+        if not all(isinstance(item, TensorDict) for part in batch.parts for item in part.items or ()):
+            batch.data = _foreign(batch.samples())
+            return
+        fields = {name: stacked(name, column, batch.memory) for name, column in batch.columns().items()}
+        batch.data = as_tensordict(fields, (len(batch),))
+
+
+def _foreign(samples: list[Any]) -> Any:
+    batch = torch.utils.data.default_collate(samples)
     if not isinstance(batch, Mapping) or not all(isinstance(key, str) for key in batch):
         return batch
     fields = flatten(batch)
@@ -58,6 +57,41 @@ def collate(samples: Sequence[Any], memory: Memory) -> Any:
     return nest(fields, (len(samples),))
 
 
-def unstack(batch: TensorDict) -> list[TensorDict]:
-    fields = {name: value.unbind(0) for name, value in flatten(batch).items()}
-    return [nest({name: rows[place] for name, rows in fields.items()}) for place in range(batch.batch_size[0])]
+class UsersCollate(Stage):
+    """Gives a `collate_fn` its list of `(TensorDict, metadata)`, or of a torch dataset's own items."""
+
+    kind, action = "collate", "batch"
+    runs_user_code = needs_metadata = changes_fields = True
+
+    def __init__(self, collate_fn: Callable[[list[Any]], Any]) -> None:
+        self._collate_fn = collate_fn
+
+    def run(self, batch: Batch) -> None:
+        pairs, bare = zip(batch.samples(), batch.metadata or (), strict=True), set(batch.bare)
+        samples = [sample[0] if place in bare else sample for place, sample in enumerate(pairs)]
+        if batch.seeds:
+            seed_globals(batch.keys[0].bits("globals collate"))
+        token = COLLATING.set(batch)
+        try:
+            batch.data, batch.unbatched = self._collate_fn(samples), True
+        finally:
+            COLLATING.reset(token)
+
+
+class MarkRepeats(Stage):
+    """Adds the loader's `mask_key`, which is False for the repeats that even out the ranks."""
+
+    kind, action = "collate", "batch"
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    def run(self, batch: Batch) -> None:
+        if not isinstance(batch.data, MutableMapping):
+            raise DataError(
+                f"mask_key needs batches that are TensorDicts or dicts, not a {type(batch.data).__name__}. "
+                'Pass collate_metadata=True and use metadata["padding"].'
+            )
+        if self._key in batch.data.keys():  # noqa: SIM118
+            raise DataError(f"mask_key {self._key!r} is already a field. Choose another name.")
+        batch.data[self._key] = torch.arange(len(batch)) < len(batch) - batch.task.padding

@@ -1,6 +1,6 @@
 """A reader with its transforms and its device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any, Self
 
@@ -8,13 +8,15 @@ import torch
 
 from datapipe.base.field_names import flatten
 from datapipe.base.options import flag
-from datapipe.base.rng import BatchKeys, SampleKey, globals_restored, seed_globals
+from datapipe.base.rng import SampleKey, globals_restored, seed_globals
+from datapipe.base.schema import Schema, observed, opened
 from datapipe.pipeline.device import moved, pinned, resolve_device
 from datapipe.sources.adapters import as_reader
-from datapipe.sources.base import Sample, can_pin
+from datapipe.sources.base import Sample, can_pin, fields_of
 from datapipe.sources.indexed import Reader
 from datapipe.sources.stream import Share
-from datapipe.transforms.base import OnSample, Stage, as_list
+from datapipe.transforms.base import as_list
+from datapipe.transforms.chain import Chain, OnSample, is_columnar
 
 
 class Dataset:
@@ -26,7 +28,11 @@ class Dataset:
         batch_transforms: Run on each batch, on the device. `dataset[i]` runs them on a batch of one.
         device: Where batches go. "auto" is this process's GPU, or the CPU if there is none.
         pin_memory: Whether batches are page-locked. The default is yes for a GPU, and otherwise the reader's setting.
+
+    A key that `transforms` name and the samples lack is an error at once.
     """
+
+    _built: tuple[list[Any], int, tuple[Chain, Chain, Chain]] | None = None
 
     def __init__(
         self,
@@ -44,6 +50,10 @@ class Dataset:
         on_gpu = self.device is not None and self.device.type == "cuda"
         wanted = on_gpu or self.reader.pin_memory if pin_memory is None else flag("pin_memory", pin_memory)
         self.pin_memory = wanted and can_pin(self.reader)
+        if self.transforms:
+            self._chains()
+            if not self.reader._decoded_by_backends:
+                self._checked_schema()
 
     @staticmethod
     def _of(source: Any) -> "Dataset":
@@ -59,16 +69,39 @@ class Dataset:
     def _on_host(self) -> "Dataset":
         """The same samples and draws, with every transform run sample by sample on the CPU."""
         return Dataset(
-            self.reader, transforms=[*self.transforms, *map(OnSample, self.batch_transforms)], pin_memory=False
+            self.reader, transforms=[*self.transforms, *map(OnSample.of, self.batch_transforms)], pin_memory=False
         )
 
-    @property
-    def _host_stage(self) -> Stage:
-        return Stage(self.transforms, 0)
+    def _chains(self) -> tuple[Chain, Chain, Chain]:
+        """The host's transforms, the device's, and the device's for one sample. The lists may have been changed."""
+        things, count = [self.reader, *self.transforms, *self.batch_transforms], len(self.transforms)
+        built = self._built
+        if built is None or built[1] != count or list(map(id, built[0])) != list(map(id, things)):
+            host = Chain(self.transforms, self.reader._known_schema())
+            # A collator or a loader may add fields before the device's turn.
+            device, single = (
+                Chain(transforms, opened(host.schema), count)
+                for transforms in (self.batch_transforms, [OnSample.of(item) for item in self.batch_transforms])
+            )
+            built = self._built = things, count, (host, device, single)
+        return built[2]
+
+    def _checked_schema(self) -> Schema:
+        """What `transforms` make of the reader's samples. It raises for a key that they would not find."""
+        probe = any(map(is_columnar, [*self.transforms, *self.batch_transforms][:1]))
+        return Chain(self.transforms, self.reader._known_schema(probe=probe)).schema
 
     @property
-    def _device_stage(self) -> Stage:
-        return Stage(self.batch_transforms, len(self.transforms))
+    def schema(self) -> Schema:
+        """What each field of a sample is, after the transforms. Where they declare nothing, one sample is loaded."""
+        if "schema" in self.__dict__:
+            return self.__dict__["schema"]  # A subclass uses the name for something of its own.
+        schema = Chain([*self.transforms, *self.batch_transforms], self.reader._known_schema(probe=True)).schema
+        return schema if schema.complete else observed(schema, next((fields_of(data) for data, _ in self), {}))
+
+    @schema.setter
+    def schema(self, value: Any) -> None:
+        self.__dict__["schema"] = value
 
     @property
     def _indexed(self) -> Reader:
@@ -112,18 +145,14 @@ class Dataset:
         yield from reader._each_sample(self.__getitem__, len(self))
 
     def _finish(self, data: Any, key: SampleKey) -> Any:
-        data = self._transformed(data, [key], self._host_stage)
-        device = Stage([OnSample(transform) for transform in self.batch_transforms], len(self.transforms))
-        return self._transformed(self._moved(data), [key], device)
+        host, _, device = self._chains()
+        with globals_restored() if host.runs_user_code or device.runs_user_code else nullcontext():
+            return device.on_sample(self._moved(host.on_sample(data, key, seeds=True)), key, seeds=True)
 
     def _moved(self, data: Any) -> Any:
         if self.pin_memory and can_pin(self.reader):
             data = pinned(data)
         return data if self.device is None or self.device.type == "cpu" else moved(data, self.device)
-
-    def _transformed(self, data: Any, keys: BatchKeys | Sequence[SampleKey], stage: Stage) -> Any:
-        with globals_restored() if stage.runs_user_code else nullcontext():
-            return stage(data, keys, seed=True)
 
     def close(self) -> None:
         self.reader.close()

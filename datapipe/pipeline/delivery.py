@@ -10,9 +10,13 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 
 from datapipe.base.errors import SampleError
+from datapipe.base.rng import globals_restored
+from datapipe.base.schema import FieldInfo
 from datapipe.pipeline.dataset import Dataset
 from datapipe.pipeline.device import SideStream, seeded
-from datapipe.pipeline.job import Loaded
+from datapipe.pipeline.job import Job, Loaded
+from datapipe.pipeline.ragged import Collator
+from datapipe.transforms.chain import Chain
 
 T = TypeVar("T")
 _log = logging.getLogger("datapipe")
@@ -25,6 +29,9 @@ class LoaderStats:
     `wait_seconds` is the time that the training loop spent in the loader. Reading, transforming and collating are
     summed over the workers, so they overlap it and each other. On a GPU, the copy and the batch transforms count only
     the time taken to queue them.
+
+    `unbatched` counts the batches that some stage took sample by sample: for a reader without `_load_batch`, a user's
+    transform or `collate_fn`, or to find a sample that can't be read.
     """
 
     batches: int = 0
@@ -35,6 +42,7 @@ class LoaderStats:
     transform_seconds: float = 0.0
     collate_seconds: float = 0.0
     copy_seconds: float = 0.0
+    unbatched: int = 0
 
 
 class Delivery(NamedTuple):
@@ -61,12 +69,27 @@ def _ahead(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
             item = following
 
 
+def check_keys(dataset: Dataset, job: Job) -> None:
+    """Raise for a key that the transforms name, and that neither the samples nor this job's batches will have."""
+    if not (dataset.transforms or dataset.batch_transforms):
+        return
+    if any(stage.changes_fields and stage.kind != "collate" for stage in job.stages):
+        return
+    schema = dataset._checked_schema()
+    if not dataset.batch_transforms or any(stage.changes_fields for stage in job.stages):
+        return
+    added = [job.mask_key] if job.mask_key else []
+    for stage in job.stages:
+        added += stage.added_fields(schema) if isinstance(stage, Collator) else []
+    Chain(dataset.batch_transforms, schema.with_fields(dict.fromkeys(added, FieldInfo())))
+
+
 class DeviceStage:
     """Runs the device stage, enforces the limit on failures and keeps the statistics."""
 
     def __init__(self, dataset: Dataset, max_failures: int, stream_workers: int | None, mask_key: str | None) -> None:
         self._mask_key = mask_key
-        self._dataset, self._stage = dataset, dataset._device_stage
+        self._dataset, self._stage = dataset, dataset._chains()[1]
         self._max_failures, self._stream_workers = max_failures, stream_workers
         self._on_gpu = dataset.device is not None and dataset.device.type == "cuda"
         self._side: SideStream | None = None
@@ -127,7 +150,8 @@ class DeviceStage:
         data = self._dataset._moved(loaded.data)
         middle = perf_counter()
         mask = data[self._mask_key] if self._mask_key else None
-        loaded.data = self._dataset._transformed(data, loaded.keys, self._stage)
+        with globals_restored() if self._stage.runs_user_code else nullcontext():
+            loaded.data = self._stage.on_batch(data, loaded.keys, loaded.grouping)
         if mask is not None and isinstance(loaded.data, MutableMapping):
             loaded.data[self._mask_key] = mask  # A transform that keeps only some fields would drop it.
         loaded.transform_seconds += perf_counter() - middle
@@ -137,6 +161,7 @@ class DeviceStage:
         stats, loaded = self.stats, delivery.loaded
         stats.batches += 1
         stats.samples += len(loaded.keys or ())
+        stats.unbatched += loaded.unbatched
         stats.replaced += len(loaded.failures)
         stats.read_seconds += loaded.read_seconds
         stats.transform_seconds += loaded.transform_seconds

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
 from datapipe.base.errors import DataError, listing
 from datapipe.base.options import plain
-from datapipe.base.rng import SampleKey
+from datapipe.base.rng import BatchKeys
+from datapipe.base.runs import offsets_of, places_by_run, runs_holding
+from datapipe.base.schema import Schema, mixed
 from datapipe.pipeline.dataset import Dataset
-from datapipe.sources.base import Sample
-from datapipe.sources.indexed import Reader
-from datapipe.storage.location import Location
+from datapipe.sources.indexed import Reader, Route
+from datapipe.sources.routing import RoutingReader
+from datapipe.transforms.chain import Chain
 
 
 class MultiDataset(Dataset):
@@ -71,78 +72,52 @@ class MultiDataset(Dataset):
         return np.repeat(given / np.maximum(sizes, 1), sizes)
 
 
-class _Concatenation(Reader):
+class _Concatenation(RoutingReader):
     def __init__(self, datasets: Sequence[Dataset]) -> None:
-        super().__init__()
-        self._readers = [dataset._indexed for dataset in datasets]
-        self._stages = [dataset._host_stage for dataset in datasets]
-        self._offsets = np.cumsum([0, *map(len, self._readers)])
-        self.thread_safe = all(reader.thread_safe for reader in self._readers)
+        super().__init__([dataset._indexed for dataset in datasets])
+        self._transforms = [list(dataset.transforms) for dataset in datasets]
+        self._chains = [dataset._chains()[0] for dataset in datasets]
+        self._offsets = offsets_of([len(member) for member in self._members])
+        self._has_transforms = any(self._chains) or any(member._has_transforms for member in self._members)
 
     def __len__(self) -> int:
         return int(self._offsets[-1])
 
-    def _find(self, index: int) -> tuple[int, int]:
-        number = int(np.searchsorted(self._offsets, index, side="right")) - 1
-        return number, index - int(self._offsets[number])
+    def _routes(self, keys: BatchKeys) -> list[Route]:
+        members, indices = runs_holding(self._offsets, keys.indices)
+        routes = []
+        for number, places in places_by_run(members.tolist()).items():
+            # Equal sample numbers in two datasets must not draw alike.
+            own = keys.take(places).derived(indices if places is None else indices[places], "member")
+            for reader, inner, rows, pending, _ in self._members[number]._routes(own):
+                pending += ((chain, own.take(rows)),) if (chain := self._chains[number]) else ()
+                outer = rows if places is None else places if rows is None else places[rows]
+                routes.append(Route(reader, inner, outer, pending, number))
+        return routes
 
-    def _load_sample(self, index: int) -> TensorDict:
-        return self._assemble_keyed(self._key_for(index))[0]
-
-    def _assemble_keyed(self, key: SampleKey) -> Sample:
-        number, index = self._find(key.sample)
-        # Equal sample numbers in two datasets must not draw alike.
-        inner = key._replace(sample=index, occurrence=key.bits("member") >> 1)
-        data, metadata = self._readers[number]._read_keyed(inner)
-        return self._stages[number](data, [inner], seed=False), metadata | {"dataset_index": number}
+    def _known_schema(self, *, probe: bool = False) -> Schema:
+        if not probe:
+            return mixed([chain.schema for chain in self._chains])
+        pairs = zip(self._transforms, self._members, strict=True)
+        return mixed([Chain(transforms, member._known_schema(probe=True)).schema for transforms, member in pairs])
 
     @property
     def _block_sizes(self) -> np.ndarray:
         return np.concatenate(
-            [[len(reader)] if reader._block_sizes is None else reader._block_sizes for reader in self._readers]
+            [[len(reader)] if reader._block_sizes is None else reader._block_sizes for reader in self._members]
         )
 
     @property
     def _trajectory_sizes(self) -> np.ndarray | None:
-        sizes = [reader._trajectory_sizes for reader in self._readers]
+        sizes = [reader._trajectory_sizes for reader in self._members]
         if all(own is None for own in sizes):
             return None
-        pairs = zip(self._readers, sizes, strict=True)
+        pairs = zip(self._members, sizes, strict=True)
         return np.concatenate([np.ones(len(reader), np.int64) if own is None else own for reader, own in pairs])
-
-    def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        if self._trajectory_sizes is None:
-            return None
-        spans = np.empty((2, len(indices)), np.int64)
-        for number, reader in enumerate(self._readers):
-            own = (indices >= self._offsets[number]) & (indices < self._offsets[number + 1])
-            if (found := reader._time_spans(indices[own] - self._offsets[number])) is None:
-                raise DataError(f"Dataset {number} has no time windows, and others do. Split each before mixing them.")
-            spans[:, own] = found
-        return spans[0], spans[1]
-
-    @property
-    def _source_locations(self) -> list[Location]:
-        return [location for reader in self._readers for location in reader._source_locations]
 
     @property
     def _runs_user_code(self) -> bool:
-        return any(reader._runs_user_code for reader in self._readers) or any(s.runs_user_code for s in self._stages)
-
-    def _origin_of(self, index: int) -> str:
-        number, index = self._find(index)
-        return self._readers[number]._origin_of(index)
-
-    def _for_collate_fn(self, sample: Sample) -> Any:
-        return self._readers[sample[1]["dataset_index"]]._for_collate_fn(sample)
-
-    def _release_handles(self) -> None:
-        for reader in self._readers:
-            reader._release_handles()
-
-    def close(self) -> None:
-        for reader in self._readers:
-            reader.close()
+        return super()._runs_user_code or any(chain.runs_user_code for chain in self._chains)
 
     def __repr__(self) -> str:
-        return ", ".join(map(repr, self._readers))
+        return ", ".join(map(repr, self._members))

@@ -1,50 +1,40 @@
 """Batches of samples that differ in their number of points."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from tensordict import TensorDict
 
+from datapipe.base.batch import Batch, Columns, Part, Stage
+from datapipe.base.columns import Column, Joined, Padded, Stacked, join, pad, settled, shapes_in
 from datapipe.base.errors import DataError, ShapeError, choices, listing
-from datapipe.base.field_names import (
-    BATCH_INDEX,
-    OFFSETS,
-    POINT_MASK,
-    by_name,
-    expanded,
-    name_of,
-    names_of,
-    nest,
-    required,
-)
+from datapipe.base.field_names import by_name, expanded, name_of, names_of, required
+from datapipe.base.grouping import Grouping
 from datapipe.base.memory import Memory
-from datapipe.base.options import plain, signed_integer
-from datapipe.pipeline.collate import columns, stack
-
-
-class _Ragged(NamedTuple):
-    """One field of a group: its value in each sample, and the axis of its points."""
-
-    values: list[torch.Tensor]
-    axis: int
-
-    def shape(self, points: int) -> list[int]:
-        return [points if axis == self.axis else size for axis, size in enumerate(self.values[0].shape)]
+from datapipe.base.options import axis_or_name, plain
+from datapipe.base.rng import BatchKeys
+from datapipe.base.schema import Schema, axis_number, info_of, points_of
+from datapipe.pipeline.collate import COLLATING, as_tensordict, stacked
+from datapipe.pipeline.connectivity import as_indices
 
 
 class _Layout(NamedTuple):
-    stacked: dict[str, Any]
-    ragged: dict[str, _Ragged]
-    group_of: dict[str, str]
-    counts: dict[str, list[int]]
-    """Each group's number of points in each sample."""
+    """It follows from the fields' names and axes. The sizes in a batch play no part in it."""
+
+    places: dict[str, tuple[str, int]]
+    """For each field that is not stacked, its group and the axis of its points."""
     indexed: dict[str, str]
     """The group that each connectivity field points into."""
 
 
-class _Collator:
-    _reserved: tuple[str, ...]
+class Collator(Stage):
+    """What the two collators share. In a loader one works on the batch's columns, and it can be called on a list."""
+
+    kind, action = "collate", "batch"
+    _style: Grouping
+    _last: tuple[Any, Schema, _Layout] | None = None
 
     def __init__(self, groups: Any = None, *, connectivity: Mapping[str, str] | None = None, axis: Any = 0) -> None:
         self._name, groups = type(self).__name__, plain(groups)
@@ -55,117 +45,162 @@ class _Collator:
             raise DataError(f"{self._name}: connectivity must be like {{'faces': 'points'}}, not {connectivity!r}.")
         self.connectivity = {name: name_of(target) for name, target in by_name(connectivity or {}).items()}
         axes = by_name(axis) if isinstance(axis, Mapping) else {"": axis}
-        self.axis = {name: signed_integer(f"{self._name}: axis", value) for name, value in axes.items()}
-        self._memory = Memory()
+        self.axis = {name: axis_or_name(f"{self._name}: axis", value) for name, value in axes.items()}
 
     def __repr__(self) -> str:
         return f"{self._name}({self.groups}, connectivity={self.connectivity})"
 
-    def _layout(self, samples: Sequence[Any]) -> _Layout:
+    def __call__(self, samples: Sequence[Any]) -> TensorDict:
         data = [sample[0] if isinstance(sample, tuple) else sample for sample in samples]
-        if not data or not all(isinstance(item, Mapping) for item in data):
+        outer, numbers = COLLATING.get(), np.arange(len(data))
+        batch = Batch(BatchKeys(0, 0, numbers, numbers), outer.memory if outer else Memory(), [Part(None, items=data)])
+        if outer is not None:
+            batch.schema = outer.schema
+        self.run(batch)
+        if outer is not None and batch.grouping is not None:
+            outer.grouping = batch.grouping._replace(counts=None)
+        return batch.data
+
+    def run(self, batch: Batch) -> None:
+        if not len(batch) or not all(isinstance(item, Mapping) for part in batch.parts for item in part.items or ()):
             raise DataError(f"{self._name} needs a list of (TensorDict, metadata), as a Reader gives them.")
-        table = columns(data)
-        if taken := [name for name in table if name.partition("/")[0] in self._reserved]:
-            raise DataError(f"{self._name} adds {listing(self._reserved)}, so the field {taken[0]!r} needs a Rename.")
-        tensors = {name: values for name, values in table.items() if isinstance(values[0], torch.Tensor)}
-        group_of = self._members(tensors)
-        indexed = {}
-        for name, key in expanded(self.connectivity, tensors, f"{self._name}: connectivity key").items():
+        columns, memory = batch.columns(), batch.memory
+        places, indexed = self._layout_of(columns, batch.schema)
+        ragged = {name: self._packed(name, columns[name], axis, memory) for name, (_, axis) in places.items()}
+        counts: dict[str, Any] = {}
+        for name, (group, _) in places.items():
+            if ragged[name].counts != counts.setdefault(group, ragged[name].counts):
+                first = next(other for other in places if places[other][0] == group)
+                raise DataError(
+                    f"the fields of group {group!r} differ in their number of points ({first}: "
+                    f"{listing(counts[group], 4)}; {name}: {listing(ragged[name].counts or (), 4)}). Split the group, "
+                    "or set axis."
+                )
+        fields = {name: self._stacked(name, column, memory) for name, column in columns.items() if name not in ragged}
+        fields |= {name: column.values for name, column in ragged.items()}
+        for name, group in indexed.items():
+            fields[name] = as_indices(name, ragged[name], counts[group], group, memory)
+        for group, own in counts.items():
+            fields |= self._style.descriptions(group, own)
+        batch.data = as_tensordict(fields, (len(batch),) if self._style.padded else ())
+        batch.grouping = self._style._replace(fields=dict.fromkeys(columns) | places, counts=counts)
+
+    def added_fields(self, schema: Schema) -> list[str]:
+        """The names of the fields that describe a batch of such samples."""
+        if not schema.complete:
+            return []
+        places = self._layout({name: len(info.dims) for name, info in schema.items()}, schema).places
+        return [f"{prefix}/{group}" for prefix in self._style.reserved for group, _ in places.values()]
+
+    def _layout_of(self, columns: Columns, schema: Schema) -> _Layout:
+        ndims = {name: len(column.shape) if column.dtype else None for name, column in columns.items()}
+        key, last = (ndims, self.groups, self.connectivity, self.axis), self._last
+        if last is None or last[0] != key or last[1] is not schema:
+            last = self._last = copy.deepcopy(key), schema, self._layout(ndims, schema)
+        return last[2]
+
+    def _layout(self, fields: Mapping[str, int | None], schema: Schema) -> _Layout:
+        """`fields` has each field's number of axes, or None if it is no tensor."""
+        if taken := [name for name in fields if self._style.describes(name)]:
+            raise DataError(
+                f"{self._name} adds {listing(self._style.reserved)}, so the field {taken[0]!r} needs a Rename."
+            )
+        ndims = {name: ndim for name, ndim in fields.items() if ndim is not None}
+        named = expanded(self.connectivity, ndims, f"{self._name}: connectivity key")
+        declared = [
+            name for name, ndim in ndims.items() if ndim and name not in named and info_of(schema, name).indexes
+        ]
+        group_of, indexed = self._members(ndims, [*self.connectivity, *declared]), {}
+        for name in [*named, *declared]:
             # Joined with a slash, the new group's name could clash with a group named after the field's parent.
-            group_of.setdefault(name, name.replace("/", "_"))
-            indexed[name] = self.connectivity[key]
-        for name, target in indexed.items():
+            if name in named or self._on_points_of(schema, name, group_of):
+                group_of.setdefault(name, name.replace("/", "_"))
+        for name, key in named.items():
+            target = self.connectivity[key]
             if target not in (known := {*group_of.values(), *group_of}):
                 raise DataError(f"{name!r} indexes {target!r}, which is no group. {choices(target, known, 'Known')}")
             indexed[name] = target if target in group_of.values() else group_of[target]
-        axes = expanded(sorted(filter(None, self.axis), key=len), group_of, f"{self._name}: among the groups, axis key")
-        ragged = {name: _ragged(name, table[name], self.axis.get(axes.get(name, ""), 0)) for name in group_of}
-        counts: dict[str, list[int]] = {}
-        for name, (values, axis) in ragged.items():
-            own, group = [value.shape[axis] for value in values], group_of[name]
-            if own != counts.setdefault(group, own):
-                first = next(other for other in ragged if group_of[other] == group)
-                raise DataError(
-                    f"the fields of group {group!r} differ in their number of points ({first}: "
-                    f"{listing(counts[group], 4)}; {name}: {listing(own, 4)}). Split the group, or set axis."
-                )
-        for name, group in indexed.items():
-            values = [_indices(name, *pair, group) for pair in zip(table[name], counts[group], strict=True)]
-            ragged[name] = ragged[name]._replace(values=values)
-        stacked = {name: self._stacked(name, values) for name, values in table.items() if name not in ragged}
-        return _Layout(stacked, ragged, group_of, counts, indexed)
+        axes = self._axes({name: ndims[name] for name in group_of}, schema)
+        for name in declared:
+            # A window's first axis is its time, which indices don't count.
+            fields_there = [
+                f for f in self._on_points_of(schema, name, group_of) if axes[f] or not info_of(schema, f).part
+            ]
+            if fields_there:
+                indexed[name] = group_of[fields_there[0]]
+        return _Layout({name: (group, axes[name]) for name, group in group_of.items()}, indexed)
 
-    def _members(self, tensors: Mapping[str, list[torch.Tensor]]) -> dict[str, str]:
-        """The group of each field that has one. The sizes in this batch play no part in it."""
+    @staticmethod
+    def _on_points_of(schema: Schema, name: str, fields: Mapping[str, str]) -> list[str]:
+        """Those of `fields` that lie on the points which `name` indexes."""
+        target = schema[name].indexes or ""
+        found = [field for field in fields if points_of(schema, field) == points_of(schema, target)]
+        return sorted(found, key=lambda field: field != target)
+
+    def _members(self, ndims: Mapping[str, int], connectivity: Sequence[str]) -> dict[str, str]:
+        """The group of each field that has one."""
         if not self.groups:
-            return {name: name for name, values in tensors.items() if values[0].ndim}
+            return {name: name for name, ndim in ndims.items() if ndim}
         group_of: dict[str, str] = {}
         for group, keys in self.groups.items():
-            for name, key in expanded(names_of(keys), tensors, f"{self._name}: in group {group!r}, key").items():
+            for name, key in expanded(names_of(keys), ndims, f"{self._name}: in group {group!r}, key").items():
                 # A whole sub-TensorDict brings neither its scalars nor its connectivity, which has a row for each cell.
-                if name != key and (not tensors[name][0].ndim or name in self.connectivity):
+                if name != key and (not ndims[name] or name in connectivity):
                     continue
                 if group_of.setdefault(name, group) != group:
                     raise DataError(f"field {name!r} is in the groups {group_of[name]!r} and {group!r}. Keep one.")
         return group_of
 
-    def _stacked(self, name: str, values: list[Any]) -> Any:
-        try:
-            return stack(name, values, self._memory)
-        except ShapeError:
-            shapes = listing(dict.fromkeys(tuple(value.shape) for value in values), 4)
+    def _axes(self, ndims: Mapping[str, int], schema: Schema) -> dict[str, int]:
+        keys = expanded(sorted(filter(None, self.axis), key=len), ndims, f"{self._name}: among the groups, axis key")
+        usual, axes = self.axis.get("", 0), {}
+        having = [name for name in ndims if not isinstance(usual, str) or usual in info_of(schema, name).dims]
+        for name, ndim in ndims.items():
+            given = self.axis[keys[name]] if name in keys else usual if name in having or not having else 0
+            if not -ndim <= (axis := axis_number(schema, name, given)) < ndim:
+                raise DataError(f"field {name!r} has {ndim} axes, and so no axis {given!r} for its points.")
+            axes[name] = axis % ndim
+        return axes
+
+    def _packed(self, name: str, column: Column, axis: int, memory: Memory) -> Joined | Padded:
+        """The column joined or padded along `axis`. One that was read that way is not copied again."""
+        padded = self._style.padded
+        if isinstance(column, Padded if padded else Joined) and column.axis == axis:
+            return column.holding(settled(column.values))
+        if isinstance(column, Stacked) and (padded or not axis):
+            values, counts = settled(column.values), [column.shape[axis]] * len(column.values)
+            return Padded(values, counts, axis) if padded else Joined(values.flatten(0, 1), counts, axis)
+        samples = column.samples()
+        if len({(value.ndim, value.shape[:axis], value.shape[axis + 1 :]) for value in samples}) > 1:
             raise DataError(
-                f"field {name!r} has several shapes ({shapes}). Add it to a group of {self._name}."
+                f"field {name!r} differs on an axis other than {axis} ({shapes_in(samples)}). "
+                "Set axis to its points' axis."
+            )
+        counts = [value.shape[axis] for value in samples]
+        if padded:
+            return Padded(pad(samples, axis, self._style.pad_value, memory), counts, axis)
+        return Joined(join(samples, axis, memory), counts, axis)
+
+    def _stacked(self, name: str, column: Column, memory: Memory) -> Any:
+        try:
+            return stacked(name, column, memory)
+        except ShapeError:
+            raise DataError(
+                f"field {name!r} has several shapes ({shapes_in(column.samples())}). Add it to a group of {self._name}."
             ) from None
 
 
-def _ragged(name: str, values: list[torch.Tensor], axis: int) -> _Ragged:
-    ndim = values[0].ndim
-    if not -ndim <= axis < ndim:
-        raise DataError(f"field {name!r} has shape {tuple(values[0].shape)}, with no axis {axis} for its points.")
-    axis %= ndim
-    if len({(value.ndim, value.shape[:axis], value.shape[axis + 1 :]) for value in values}) > 1:
-        shapes = listing(dict.fromkeys(tuple(value.shape) for value in values), 4)
-        raise DataError(
-            f"field {name!r} differs on an axis other than {axis} ({shapes}). Set axis to its points' axis."
-        )
-    return _Ragged([value.detach() for value in values], axis)
-
-
-def _indices(name: str, value: torch.Tensor, points: int, group: str) -> torch.Tensor:
-    """Connectivity as int64, since a shifted index may not fit the stored type and torch can't index with most."""
-    if value.is_complex() or value.dtype == torch.bool:
-        raise DataError(f"connectivity {name!r} holds {value.dtype}, not indices.")
-    result = value.long()
-    if value.is_floating_point():
-        if points - 1 > 2 / torch.finfo(value.dtype).eps:
-            raise DataError(
-                f"connectivity {name!r} is {value.dtype}, which can't tell {points:,} points apart. Store it as "
-                f"integers or, to use the rounded indices anyway, add Cast('int64', [{name!r}])."
-            )
-        if not torch.equal(result.to(value.dtype), value):
-            raise DataError(f"connectivity {name!r} has values that are not whole. No transform should change it.")
-    if result.numel() and not -1 <= result.min() <= result.max() < points:
-        raise DataError(
-            f"connectivity {name!r} runs from {result.min()} to {result.max()}, but that sample has {points} points "
-            f"in group {group!r}. Indices start at 0, and don't survive subsampling or filtering of the points."
-        )
-    return result
-
-
-class PadCollator(_Collator):
+class PadCollator(Collator):
     """Pads each group to its longest sample. `batch["point_mask", group]` is False on the padding.
 
     Args:
         groups: `{"surface": [fields], ...}`, or one list for a group named "points". Other fields are stacked.
             By default each field that has an axis is a group of its own.
         connectivity: For each field of indices, the group that they index. It becomes int64, and is padded with 0.
-        axis: The axis of the points: one for all fields, or a dict of those for which it is not 0.
+            Fields that the schema knows as indices need no entry.
+        axis: The axis or dimension of the points: one for all fields, or a dict of those for which it is not 0.
         pad_value: What pads floating-point fields. The others get 0.
     """
-
-    _reserved = (POINT_MASK,)
 
     def __init__(
         self,
@@ -180,22 +215,12 @@ class PadCollator(_Collator):
             raise DataError(f"PadCollator: pad_value must be a number, not {pad_value!r}.")
         self.pad_value = pad_value
 
-    def __call__(self, samples: Sequence[Any]) -> TensorDict:
-        layout = self._layout(samples)
-        batch = layout.stacked
-        for name, field in layout.ragged.items():
-            counts, dtype = layout.counts[layout.group_of[name]], field.values[0].dtype
-            longest, fill = max(counts), self.pad_value if dtype.is_floating_point or dtype.is_complex else 0
-            batch[name] = self._memory.empty_tensor((len(samples), *field.shape(longest)), dtype)
-            for row, value, count in zip(batch[name], field.values, counts, strict=True):
-                row.narrow(field.axis, 0, count).copy_(value)
-                row.narrow(field.axis, count, longest - count).fill_(fill)
-        for group, counts in layout.counts.items():
-            batch[f"{POINT_MASK}/{group}"] = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
-        return nest(batch, (len(samples),))
+    @property
+    def _style(self) -> Grouping:  # type: ignore[override]
+        return Grouping(True, {}, None, self.pad_value)
 
 
-class ConcatCollator(_Collator):
+class ConcatCollator(Collator):
     """Joins each group's points end to end, as graph networks take them. The batch has `batch_size == []`.
 
     `batch["batch_index", group]` gives each point's sample, and `batch["offsets", group]` where each sample starts,
@@ -205,24 +230,9 @@ class ConcatCollator(_Collator):
         groups: `{"surface": [fields], ...}`, or one list for a group named "points". Other fields are stacked.
             By default each field that has an axis is a group of its own.
         connectivity: For each field of indices, the group that they index. It becomes int64 and is shifted by that
-            group's offsets, apart from -1, which marks an unused slot.
-        axis: The axis of the points: one for all fields, or a dict of those for which it is not 0.
+            group's offsets, apart from -1, which marks an unused slot. Fields that the schema knows as indices
+            need no entry.
+        axis: The axis or dimension of the points: one for all fields, or a dict of those for which it is not 0.
     """
 
-    _reserved = (BATCH_INDEX, OFFSETS)
-
-    def __call__(self, samples: Sequence[Any]) -> TensorDict:
-        layout = self._layout(samples)
-        batch = layout.stacked
-        offsets = {group: torch.tensor([0, *counts]).cumsum(0) for group, counts in layout.counts.items()}
-        for name, field in layout.ragged.items():
-            values = field.values
-            if name in layout.indexed:
-                starts = offsets[layout.indexed[name]][:-1].tolist()
-                values = [torch.where(v < 0, v, v + start) for v, start in zip(values, starts, strict=True)]
-            out = self._memory.empty_tensor(field.shape(sum(layout.counts[layout.group_of[name]])), values[0].dtype)
-            batch[name] = torch.cat(values, field.axis, out=out)
-        for group, counts in layout.counts.items():
-            batch[f"{BATCH_INDEX}/{group}"] = torch.repeat_interleave(torch.tensor(counts))
-            batch[f"{OFFSETS}/{group}"] = offsets[group]
-        return nest(batch)
+    _style = Grouping(False, {}, None)

@@ -31,6 +31,8 @@ class Task(NamedTuple):
 
     keys: BatchKeys
     padding: int = 0
+    number: int = 0
+    """For a job that writes each batch to a file of its own: which one."""
 
 
 @dataclass(frozen=True)

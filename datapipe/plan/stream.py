@@ -20,10 +20,11 @@ class StreamPart(NamedTuple):
 
 
 class StreamTask(NamedTuple):
-    """Batch number `batch` of a part. A task with a negative number is empty."""
+    """Batch `number` of a part. A task with a negative number is empty."""
 
     part: StreamPart
-    batch: int
+    number: int
+    padding: int = 0
 
 
 class StreamPlan(Plan):

@@ -11,6 +11,16 @@ from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import check_field, names_of
 from datapipe.base.options import axis_or_name, integer, one_of, plain, settings
 from datapipe.base.rng import SampleKey, hashed
+from datapipe.base.schema import (
+    UNKNOWN,
+    FieldInfo,
+    Schema,
+    axis_number,
+    info_of,
+    is_points_axis,
+    on_new_points,
+    resized,
+)
 
 Rows = list[slice] | np.ndarray
 """Runs of rows, in the order in which they are delivered, or increasing row numbers."""
@@ -63,11 +73,13 @@ class Subsampling:
     def mask_name(self) -> str:
         return self.mask_key or f"{self.target_keys[0]}_mask"
 
-    def axis_in(self, name: str, shape: Sequence[int]) -> int:
-        """The group's axis in a field that has no dimension names."""
-        if isinstance(self.axis, str) or not -len(shape) <= self.axis < len(shape):
+    def axis_in(self, name: str, shape: Sequence[int], schema: Schema = UNKNOWN) -> int:
+        """The group's axis in a loaded field."""
+        named = self.axis in info_of(schema, name).dims
+        axis = axis_number(schema, name, self.axis, shape) if named else self.axis
+        if isinstance(axis, str) or not -len(shape) <= axis < len(shape):
             raise DataError(f"target key {name!r} has shape {tuple(shape)}, with no axis {self.axis!r}.")
-        return self.axis % len(shape)
+        return axis % len(shape)
 
     def total(self, lengths: Mapping[str, int]) -> int:
         """The number of rows that the group's fields share."""
@@ -138,13 +150,15 @@ def check_mask_name(group: Subsampling, fields: Mapping[str, Any]) -> None:
         raise DataError(f'the padding mask would replace the field {group.mask_name!r}. Set "mask_key" in its group.')
 
 
-def subsample(fields: dict[str, torch.Tensor], groups: Sequence[Subsampling], key: SampleKey) -> None:
+def subsample(
+    fields: dict[str, torch.Tensor], groups: Sequence[Subsampling], key: SampleKey, schema: Schema = UNKNOWN
+) -> None:
     """Replace loaded fields by the rows that a reader which subsamples while reading would give."""
     for number, group in enumerate(groups):
         for name in group.target_keys:
             check_field(name, fields, "target key")
         check_mask_name(group, fields)
-        axes = {name: group.axis_in(name, fields[name].shape) for name in group.target_keys}
+        axes = {name: group.axis_in(name, fields[name].shape, schema) for name in group.target_keys}
         rows = group.rows(group.total({name: fields[name].shape[axis] for name, axis in axes.items()}), key, number)
         if isinstance(rows, list):
             rows = np.concatenate([np.arange(run.start, run.stop) for run in rows])
@@ -155,3 +169,25 @@ def subsample(fields: dict[str, torch.Tensor], groups: Sequence[Subsampling], ke
             fields[name] = picked.movedim(0, axis).contiguous()
         if group.if_short == "pad":
             fields[group.mask_name] = torch.arange(group.n_points) < len(rows)
+
+
+def subsampled(schema: Schema, group: Subsampling, axes: Mapping[str, int] | None = None) -> Schema:
+    """The schema once `group` is applied, to these axes of these fields or else to those that it names."""
+    if axes is None:
+        dims = {name: info_of(schema, name).dims for name in group.target_keys}
+        axes = {name: own.index(group.axis) for name, own in dims.items() if group.axis in own}
+        axes = dict.fromkeys(dims, group.axis) if isinstance(group.axis, int) else axes
+    size, fields = None if group.if_short == "keep" else group.n_points, {}
+    for name, axis in axes.items():
+        fields[name] = info = resized(info_of(schema, name), axis, size)
+        if group.if_short == "pad":
+            fields[name] = info.replace(mask=group.mask_name, mask_axis=axis)
+    rows = [name for name, axis in axes.items() if is_points_axis(fields[name], axis)]
+    if group.if_short == "pad":
+        dim = next(
+            (info.dims[axes[name]] for name, info in fields.items() if -len(info.dims) <= axes[name] < len(info.dims)),
+            None,
+        )
+        fields[group.mask_name] = FieldInfo(dtype=torch.bool, shape=(size,), dims=(dim,))
+        rows += [group.mask_name] * bool(rows)
+    return on_new_points(schema.with_fields(fields), rows) if rows else schema.with_fields(fields)

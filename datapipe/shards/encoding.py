@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from datapipe.base.field_names import check_field, name_of, names_of
 from datapipe.base.memory import dtype_name
 from datapipe.base.options import plain
 from datapipe.base.rng import SampleKey
-from datapipe.pipeline.collate import columns
+from datapipe.base.schema import Schema
 from datapipe.plan.permutation import permute
 from datapipe.shards.format import shapes_name, values_name
 
@@ -44,17 +44,19 @@ class Encoding:
             return cls(groups, {name_of(key): _precision(value) for key, value in precision.items()})
         return cls(groups, precision and _precision(precision))
 
-    def encode(self, samples: Sequence[Any], keys: Sequence[SampleKey]) -> tuple[bytes, dict[str, str]]:
-        """The shard's file, and each field's dtype."""
+    def encode(
+        self, table: dict[str, list[Any]], keys: Sequence[SampleKey], schema: Schema
+    ) -> tuple[bytes, dict[str, str], dict[str, list[int | None]]]:
+        """The shard's file, and each field's dtype and shape. It empties `table`, which has each field's samples."""
         from safetensors.torch import save
 
-        table = columns(samples)
         self._warn_of_fields_left_behind(table)
         for number, group in enumerate(self.point_groups):
-            _shuffle_points(table, group, [key.bits(f"points {number}") for key in keys])
+            indices = [name for name in table if name in schema and schema[name].indexes in group]
+            _shuffle_points(table, group, indices, [key.bits(f"points {number}") for key in keys])
         for name in self.precision if isinstance(self.precision, Mapping) else ():
             check_field(name, table, "precision's key")
-        tensors, dtypes = {}, {}
+        tensors, dtypes, shapes = {}, {}, {}
         for name in list(table):
             values = table.pop(name)
             if not isinstance(values[0], torch.Tensor):
@@ -66,10 +68,11 @@ class Encoding:
                 tensors[shapes_name(name)] = torch.tensor([value.shape for value in values], dtype=torch.int64)
             else:
                 raise DataError(f"field {name!r} differs between samples in its number of axes.")
+            shapes[name] = common_shape(value.shape for value in values)
             joined = self._lowered(name, joined.detach())
             dtypes[name] = dtype_name(joined.dtype)
             tensors[values_name(name)] = (torch.view_as_real(joined) if joined.is_complex() else joined).contiguous()
-        return save(tensors), dtypes
+        return save(tensors), dtypes, shapes
 
     def _warn_of_fields_left_behind(self, table: Mapping[str, list[Any]]) -> None:
         rows = {name: [getattr(value, "shape", ())[:1] for value in values] for name, values in table.items()}
@@ -104,6 +107,11 @@ class Encoding:
         return lowered
 
 
+def common_shape(shapes: Iterable[Sequence[int | None]]) -> list[int | None]:
+    """With None for a length on which they differ."""
+    return [lengths[0] if len(set(lengths)) == 1 else None for lengths in zip(*shapes, strict=False)]
+
+
 def _precision(given: Any) -> str:
     name = dtype_name(given)
     if name not in _PRECISIONS:
@@ -111,7 +119,10 @@ def _precision(given: Any) -> str:
     return name
 
 
-def _shuffle_points(table: dict[str, list[Any]], group: Sequence[str], bits: Sequence[int]) -> None:
+def _shuffle_points(
+    table: dict[str, list[Any]], group: Sequence[str], indices: Sequence[str], bits: Sequence[int]
+) -> None:
+    """The fields `indices` count the group's rows, and are made to count them in their new order."""
     for name in group:
         check_field(name, table, "shuffle_points' key")
     for row, sample_bits in enumerate(bits):
@@ -123,3 +134,8 @@ def _shuffle_points(table: dict[str, list[Any]], group: Sequence[str], bits: Seq
         order = torch.from_numpy(permute(np.arange(length), length, sample_bits))
         for name in group:
             table[name][row] = table[name][row][order]
+        for name in indices:
+            old, moved = table[name][row].long(), order.argsort()
+            if old.numel() and int(old.max()) >= length:
+                raise DataError(f"{name!r} has the index {int(old.max())}, but {group[0]!r} has {length} points.")
+            table[name][row] = torch.where(old < 0, old, moved[old.clamp(min=0)]).to(table[name][row].dtype)

@@ -10,12 +10,21 @@ from typing import Any
 import torch
 
 from datapipe.base.errors import DataError, describe
+from datapipe.base.field_names import short_name
+from datapipe.base.schema import FieldInfo, Schema
 
 FORMAT = "datapipe-shards"
 VERSION = 1
 INDEX_NAME = "shards.json"
 MAX_INDEX_BYTES = 1 << 30
 SHARD_NAME = re.compile(r"shard-[0-9]+-[0-9a-f]{8}\.safetensors")
+_SCHEMA_KEYS: dict[str, type] = {"shape": list, "dims": list, "labels": dict, "mask_axis": int} | dict.fromkeys(
+    ("origin", "part", "mask", "points", "indexes", "sizes"), str
+)
+
+
+class _VersionError(DataError):
+    """The index is sound, for all that can be told."""
 
 
 def values_name(field: str) -> str:
@@ -52,6 +61,31 @@ def unpack_metadata(packed: Mapping[str, Any], row: int) -> dict[str, Any]:
     return {key: json.loads(json.dumps(v)) if isinstance(v, list | dict) else v for key, v in metadata.items()}
 
 
+def pack_schema(schema: Schema) -> dict[str, dict[str, Any]]:
+    """What is known of each field besides its dtype."""
+    blank, packed = vars(FieldInfo()), {}
+    for name, info in schema.items():
+        labels = {dim: own for dim, own in info.labels.items() if all(type(v) in (str, int, float, bool) for v in own)}
+        said = vars(info) | {"labels": labels, "dims": info.dims if any(info.dims) else ()}
+        packed[name] = {key: said[key] for key in _SCHEMA_KEYS if said[key] != blank[key]}
+    return packed
+
+
+def unpack_schema(index: Mapping[str, Any]) -> Schema:
+    """An index without a schema gives the dtypes and, where its metadata shows them, the parts of time windows."""
+    metadata, fields = index["shards"][0]["metadata"], {}
+    windows = "time_index" in metadata["shared"] or "time_index" in metadata["columns"]
+    for name, dtype in index["fields"].items():
+        if "schema" in index:
+            said = {key: value for key, value in index["schema"][name].items() if key in _SCHEMA_KEYS}
+        else:
+            said = {"part": name.partition("/")[0]} if windows and short_name(name) != name else {}
+        for key, value in said.items():
+            _expect(isinstance(value, _SCHEMA_KEYS[key]), f"the {key} of {name!r} is {value!r}")
+        fields[name] = FieldInfo(dtype=getattr(torch, dtype), **said)
+    return Schema(fields, complete="schema" in index)
+
+
 def _as_json(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -68,7 +102,7 @@ def parse_index(data: bytes, place: object) -> dict[str, Any]:
         index = json.loads(data)
         _expect(index["format"] == FORMAT, f"its format is {index['format']!r}")
         if index["version"] != VERSION:
-            raise DataError(
+            raise _VersionError(
                 f"{place}: the shards have version {index['version']!r}, and this datapipe reads {VERSION}. Upgrade it."
             )
         for name, dtype in index["fields"].items():
@@ -85,7 +119,8 @@ def parse_index(data: bytes, place: object) -> dict[str, Any]:
                 metadata["absent"].keys() <= metadata["shared"].keys() | metadata["columns"].keys(), "a key is unknown"
             )
         _expect(index["samples"] == sum(shard["samples"] for shard in index["shards"]) > 0, "its counts don't add up")
-    except DataError:
+        unpack_schema(index)
+    except _VersionError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(

@@ -1,38 +1,38 @@
 """Writing tensor shards: in parallel, in bounded memory, and so that a killed run can carry on."""
 
-import hashlib
 import itertools
 import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
 from datapipe.backends.choice import choose_backend, choose_workers, general_backend
 from datapipe.base.atomic import write_atomically
 from datapipe.base.errors import DataError
-from datapipe.base.field_names import flatten
 from datapipe.base.options import flag, integer
 from datapipe.base.progress import reporter
 from datapipe.base.ranks import from_all_ranks
 from datapipe.base.rng import BatchKeys, SampleKey
+from datapipe.base.schema import FieldInfo, Schema, fitted, resized
 from datapipe.pipeline.dataset import Dataset
-from datapipe.pipeline.job import Job, Loaded
+from datapipe.pipeline.job import Job
 from datapipe.plan.base import Batching, Task
 from datapipe.plan.permutation import permute
 from datapipe.plan.stream import StreamPart, StreamTask
 from datapipe.selection.subsampling import evenly_spaced
-from datapipe.shards.encoding import Encoding
-from datapipe.shards.format import FORMAT, INDEX_NAME, MAX_INDEX_BYTES, SHARD_NAME, VERSION, pack_metadata
+from datapipe.shards.encoding import Encoding, common_shape
+from datapipe.shards.format import FORMAT, INDEX_NAME, MAX_INDEX_BYTES, SHARD_NAME, VERSION, pack_schema
+from datapipe.shards.stages import CountBytes, Encode, Save, Tabulate, note_of
 from datapipe.sources.indexed import Reader
 from datapipe.storage.fingerprint import fingerprint
+from datapipe.transforms.chain import Chain
 
 _SHARD_BYTES = 64 << 20
 _MAX_SAMPLES_PER_SHARD = 1 << 16
@@ -76,11 +76,10 @@ def write_shards(
     if "://" in os.fspath(path):
         raise DataError("Shards are written to a local folder. Write them to a disk, then upload the folder.")
     folder = Path(path).expanduser().absolute()
-    job = _ShardJob(
-        Dataset._of(source)._on_host(), folder, Encoding.of(shuffle_points, precision), flag("metadata", metadata)
-    )
+    dataset, encoding = Dataset._of(source)._on_host(), Encoding.of(shuffle_points, precision)
     size = None if samples_per_shard is None else integer("samples_per_shard", samples_per_shard)
-    writer = _Writer(job, integer("seed", seed, 0), flag("shuffle", shuffle), size, num_workers)
+    settings = _Settings(integer("seed", seed, 0), flag("shuffle", shuffle), encoding, flag("metadata", metadata))
+    writer = _Writer(dataset, folder, settings, size, num_workers)
     ranks = torch.distributed.get_world_size() if flag("distributed", distributed) else 1
     rank = torch.distributed.get_rank() if distributed else 0
     shown = rank == 0 and (sys.stderr.isatty() if progress is None else progress)
@@ -90,72 +89,26 @@ def write_shards(
         from_all_ranks(lambda: writer.write(done, rank, ranks, shown), ranks)
         from_all_ranks(lambda: None if rank else writer.finish(), ranks)
     finally:
-        job.reader._release_handles()
+        dataset.reader._release_handles()
     return folder
 
 
-def _note(folder: Path, number: int) -> Path:
-    """Where a finished shard's entry waits for the index."""
-    return folder / f".shard-{number:05d}.json"
-
-
-class _ShardJob(Job):
-    """Its tasks are `(shard number, task)`. The worker that loads a shard also writes it."""
-
-    def __init__(self, dataset: Dataset, folder: Path, encoding: Encoding, keep_metadata: bool) -> None:
-        super().__init__(dataset, collate_fn=list, with_metadata=True)
-        self.folder, self.encoding, self.keep_metadata = folder, encoding, keep_metadata
-        self.transforms = re.sub(r" at 0x\w+", "", repr(dataset.transforms))
-
-    def __call__(self, task: Any, *, alone: bool) -> Loaded:
-        number, inner = task
-        if (shard := self.build(number, inner, alone)) is None:
-            return Loaded(None, ended=True)
-        data, entry = shard
-        write_atomically(self.folder / entry["file"], data)
-        write_atomically(_note(self.folder, number), json.dumps(entry).encode())
-        return Loaded(None)
-
-    def samples(self, task: Any, alone: bool) -> tuple[list[Any], list[dict[str, Any]], list[SampleKey]]:
-        loaded = super().__call__(task, alone=alone)
-        samples, notes, keys = [], [], list(loaded.keys or ())
-        for item, note, key in zip(loaded.data or (), loaded.metadata or (), keys, strict=True):
-            if isinstance(item, tuple) and len(item) == 2 and item[1] is note:
-                item = item[0]
-            elif not isinstance(item, Mapping):
-                item = (
-                    {str(place): part for place, part in enumerate(item)}
-                    if isinstance(item, tuple | list)
-                    else {"data": item}
-                )
-            data, text = (item, {}) if isinstance(item, TensorDict) else self.reader._as_sample(item, key, copy=False)
-            samples.append(data)
-            renamed = {"original_index" if name == "index" else name: value for name, value in note.items()}
-            notes.append({name: value for name, value in (text | renamed).items() if name != "padding"})
-        return samples, notes, keys
-
-    def build(self, number: int, task: Any, alone: bool) -> tuple[bytes, dict[str, Any]] | None:
-        samples, notes, keys = self.samples(task, alone)
-        if not samples:
-            return None
-        try:
-            data, fields = self.encoding.encode(samples, keys)
-        except DataError as error:
-            raise DataError(f"Could not store {self._naming(keys)}: {error}") from None
-        digest = hashlib.sha256(data).hexdigest()
-        # With the checksum in its name, a new shard never replaces a different one that an index still lists.
-        entry = {"file": f"shard-{number:05d}-{digest[:8]}.safetensors", "samples": len(samples), "bytes": len(data)}
-        return data, entry | {
-            "sha256": digest,
-            "fields": fields,
-            "metadata": pack_metadata(notes if self.keep_metadata else []),
-        }
+class _Settings(NamedTuple):
+    seed: int
+    shuffle: bool
+    encoding: Encoding
+    keep_metadata: bool
 
 
 class _Writer:
-    def __init__(self, job: _ShardJob, seed: int, shuffle: bool, size: int | None, num_workers: int | None) -> None:
-        self._job, self._folder, self._seed, self._shuffle = job, job.folder, seed, shuffle
-        reader = job.reader
+    def __init__(
+        self, dataset: Dataset, folder: Path, settings: _Settings, size: int | None, num_workers: int | None
+    ) -> None:
+        self._dataset, self._folder, self._settings = dataset, folder, settings
+        self._seed, self._shuffle, reader = settings.seed, settings.shuffle, dataset.reader
+        job = Job(dataset, collate_fn=Tabulate())
+        self._counting = job.with_stages([*job.stages, CountBytes()])
+        self._encoding = job.with_stages([*job.stages, Encode(settings.encoding, settings.keep_metadata)])
         self._total = len(reader) if isinstance(reader, Reader) else None
         if self._total is None and (num_workers or 0) > 1:
             raise DataError("A stream is written in order, by one worker. Leave out num_workers.")
@@ -170,8 +123,7 @@ class _Writer:
         """The sizes of samples from end to end, or of a stream's first ones. A ragged set may well start small."""
         total = count if self._total is None else self._total
         for number in evenly_spaced(total, count):
-            for sample in self._job.samples(self._task(number, 1), alone=True)[0]:
-                yield sum(getattr(value, "nbytes", 0) for value in flatten(sample).values())
+            yield from self._counting(self._task(number, 1), alone=True).data or ()
 
     def _task(self, number: int, size: int) -> Task | StreamTask:
         if self._total is None:
@@ -179,15 +131,15 @@ class _Writer:
         indices = np.arange(number * size, min((number + 1) * size, self._total))
         if self._shuffle:
             indices = permute(indices, self._total, SampleKey(self._seed, 0, 0).bits("stored order"))
-        return Task(BatchKeys(self._seed, 0, indices, np.zeros_like(indices)))
+        return Task(BatchKeys(self._seed, 0, indices, np.zeros_like(indices)), number=number)
 
     def _numbers(self) -> Iterable[int]:
         return itertools.count() if self._total is None else range(-(-self._total // self._size))
 
     def prepare(self, overwrite: bool) -> set[int]:
         """Returns the shards that an earlier run of this same call finished."""
-        job, folder = self._job, self._folder
-        settings = (self._total, self._size, self._seed, self._shuffle, job.encoding, job.keep_metadata, job.transforms)
+        job, folder = self._encoding, self._folder
+        settings = (self._total, self._size, *self._settings, re.sub(r" at 0x\w+", "", repr(self._dataset.transforms)))
         # With `overwrite` in the recipe, only a run that was allowed to replace an index can resume beside one.
         recipe = json.dumps([repr(settings), overwrite, fingerprint(job.reader._source_locations)]).encode()
         resuming = (folder / _RECIPE).exists() and (folder / _RECIPE).read_bytes() == recipe
@@ -196,7 +148,7 @@ class _Writer:
         if entries:
             # A transform's repr does not tell all that it does, but what it makes can be compared.
             number = min(entries)
-            again = job.build(number, self._task(number, self._size), alone=True)
+            again = job(self._task(number, self._size), alone=True).data
             job.release()
             resuming = again is not None and json.dumps(again[1]) == json.dumps(entries[number])
         if (folder / INDEX_NAME).exists() and not overwrite and not resuming:
@@ -218,9 +170,10 @@ class _Writer:
         def mine(numbers: Iterable[int]) -> Iterator[int]:
             return (number for number in numbers if number % ranks == rank and number not in done)
 
-        backend = choose_backend(general_backend(self._job.reader), self._job.reader)
-        backend.open(self._job, self._workers)
-        tasks = ((number, self._task(number, self._size)) for number in mine(self._numbers()))
+        job = self._encoding.with_stages([*self._encoding.stages, Save(self._folder)])
+        backend = choose_backend(general_backend(job.reader), job.reader)
+        backend.open(job, self._workers)
+        tasks = (self._task(number, self._size) for number in mine(self._numbers()))
         total = self._total and sum(1 for _ in mine(self._numbers()))
         with closing(backend), reporter("Writing shards", progress) as report:
             for written, loaded in enumerate(backend.run(tasks), 1):
@@ -228,13 +181,23 @@ class _Writer:
                     break
                 report(written, total)
 
+    def _stored_schema(self, shapes: list[dict[str, list[int | None]]]) -> Schema:
+        """The source's schema, fitted to the shapes that were written to each shard."""
+        found = {name: common_shape(own[name] for own in shapes) for name in shapes[0]}
+        known = Chain(self._dataset.transforms, self._dataset.reader._known_schema(probe=True)).schema
+        fields = dict(fitted(known, {name: FieldInfo(shape=tuple(shape)) for name, shape in found.items()}))
+        for name in (name for group in self._settings.encoding.point_groups for name in group):
+            fields[name] = resized(fields[name], 0, found[name][0])
+        return Schema(fields)
+
     def finish(self) -> None:
-        folder, shards, fields = self._folder, [], None
+        folder, shards, fields, shapes = self._folder, [], None, []
         for number in self._numbers():
-            if self._total is None and not _note(folder, number).exists():
+            if self._total is None and not note_of(folder, number).exists():
                 break
-            shards.append(entry := json.loads(_note(folder, number).read_bytes()))
+            shards.append(entry := json.loads(note_of(folder, number).read_bytes()))
             own = entry.pop("fields")
+            shapes.append(entry.pop("shapes"))
             if own != (fields := own if fields is None else fields):
                 (folder / _RECIPE).unlink()  # Or a rerun would keep the odd shard, whatever was put right.
                 raise DataError(
@@ -242,7 +205,8 @@ class _Writer:
                     f"has {own}. Choose fields, or add a Cast transform."
                 )
         total = sum(shard["samples"] for shard in shards)
-        index = json.dumps({"format": FORMAT, "version": VERSION, "samples": total, "fields": fields, "shards": shards})
+        head = {"format": FORMAT, "version": VERSION, "samples": total, "fields": fields}
+        index = json.dumps(head | {"schema": pack_schema(self._stored_schema(shapes)), "shards": shards})
         if len(index) > MAX_INDEX_BYTES:
             raise DataError(f"The index would be over {MAX_INDEX_BYTES:,} bytes. Pass metadata=False.")
         write_atomically(folder / INDEX_NAME, index.encode())

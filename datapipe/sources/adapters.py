@@ -11,6 +11,7 @@ from datapipe.base.errors import DataError
 from datapipe.base.memory import copied
 from datapipe.base.options import is_omegaconf, plain
 from datapipe.base.rng import SampleKey
+from datapipe.base.schema import UNKNOWN, Schema
 from datapipe.sources.base import BaseReader, Sample
 from datapipe.sources.detection import open_reader
 from datapipe.sources.indexed import Reader
@@ -50,7 +51,7 @@ class _Foreign(BaseReader):
         super().__init__()
         self.dataset = dataset
         self.thread_safe = getattr(dataset, "thread_safe", False) is True
-        self._gives_samples = False
+        self._gives_bare_items = True
 
     @property
     def _runs_user_code(self) -> bool:
@@ -58,12 +59,9 @@ class _Foreign(BaseReader):
 
     def _split(self, item: Any) -> tuple[Any, dict[str, Any]]:
         if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], TensorDict) and isinstance(item[1], dict):
-            self._gives_samples = True
+            self._gives_bare_items = False
             return item[0], dict(item[1])
         return item, {}
-
-    def _for_collate_fn(self, sample: Sample) -> Any:
-        return sample if self._gives_samples else sample[0]
 
 
 class MapDatasetReader(_Foreign, Reader):
@@ -76,6 +74,9 @@ class MapDatasetReader(_Foreign, Reader):
     def _assemble_keyed(self, key: SampleKey) -> Sample:
         data, metadata = self._split(copied(self.dataset[key.sample]))
         return data, metadata | {"index": key.sample}
+
+    def _known_schema(self, *, probe: bool = False) -> Schema:
+        return UNKNOWN
 
     def _origin_of(self, index: int) -> str:
         return type(self.dataset).__name__

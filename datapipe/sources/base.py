@@ -1,24 +1,28 @@
 """What indexed readers and streams share: their options, and the step from loaded values to a sample."""
 
+import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
-from datapipe.base.errors import DataError
+from datapipe.base.errors import DataError, SampleError, describe
 from datapipe.base.field_names import flatten, nest_checked
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.memory import as_tensor
 from datapipe.base.options import flag, plain
 from datapipe.base.rng import KeyedRandom, SampleKey, is_user_code
-from datapipe.selection.subsampling import Subsampling, as_groups, subsample
+from datapipe.base.schema import UNKNOWN, FieldInfo, Schema, observed
+from datapipe.selection.subsampling import Subsampling, as_groups, subsample, subsampled
 from datapipe.storage.location import Location
 
 Metadata = dict[str, Any]
 Sample = tuple[TensorDict, Metadata]
+_NO_LOCK = nullcontext()
 
 
 def can_pin(asker: Any) -> bool:
@@ -51,6 +55,11 @@ class BaseReader(KeyedRandom):
     _subsampling_as_given: Any = None
     _subsampling_groups: tuple[Subsampling, ...] = ()
     _turn_lock: ForkSafeLock
+    _keeps_generator = False
+    _gives_bare_items = False
+    """Whether a `collate_fn` gets the samples without their metadata, as a torch dataset gave them."""
+    _decoded_by_backends = False
+    """Whether a backend may decode the files itself, and then give the fields other names."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         reader = super().__new__(cls)
@@ -86,6 +95,59 @@ class BaseReader(KeyedRandom):
     def _runs_user_code(self) -> bool:
         return is_user_code(self)
 
+    @property
+    def schema(self) -> Schema:
+        """What each field of a sample is. Whatever the reader does not declare is taken from its first sample."""
+        # A subclass may use the name for something of its own.
+        return self.__dict__["schema"] if "schema" in self.__dict__ else self._full_schema()
+
+    @schema.setter
+    def schema(self, value: Any) -> None:
+        self.__dict__["schema"] = value
+
+    def _describe_fields(self) -> Mapping[str, FieldInfo]:
+        """Optional: what values can't show of any of the fields, such as their dimensions or what they index."""
+        return {}
+
+    def _known_schema(self, *, probe: bool = False) -> Schema:
+        """The schema as far as it is known without reading. With `probe`, a little is read where that is harmless."""
+        return functools.reduce(subsampled, self._subsampling_groups, self._declared_schema())
+
+    def _declared_schema(self) -> Schema:
+        return Schema(self._describe_fields(), complete=False)
+
+    def _full_schema(self) -> Schema:
+        schema = self._known_schema(probe=True)
+        return schema if schema.complete else observed(schema, self._first_fields())
+
+    def _first_fields(self) -> dict[str, Any]:
+        """The first sample's fields, or none if there are no samples."""
+        raise NotImplementedError
+
+    def _take_turn(self) -> AbstractContextManager[Any]:
+        # A kept generator is shared state, even in a reader that is otherwise thread-safe.
+        return _NO_LOCK if self.thread_safe and not self._keeps_generator else self._turn_lock
+
+    def _origin_of(self, index: int) -> str:
+        """Where a sample comes from, for messages."""
+        return type(self).__name__
+
+    @property
+    def _shape_advice(self) -> str:
+        """What to add to an error about samples that differ in shape."""
+        return ""
+
+    def _sample_failure(self, index: int, error: BaseException) -> SampleError:
+        origin = self._origin_of(index)
+        cause = describe(error).removeprefix(f"{origin}: ")
+        return SampleError(f"Could not load sample {index} from {origin}: {cause}")
+
+    def _subsample(self, fields: dict[str, torch.Tensor], key: SampleKey) -> None:
+        """Cut loaded fields down, for a reader that does not subsample while it reads."""
+        if (groups := self._subsampling_groups) and not self._supports_coordinated_subsampling:
+            named = any(isinstance(group.axis, str) for group in groups)
+            subsample(fields, groups, key, self._declared_schema() if named else UNKNOWN)
+
     def _as_sample(self, values: Any, key: SampleKey, *, copy: bool = True) -> Sample:
         """Subsample loaded values and wrap them. Text becomes metadata."""
         if not isinstance(values, Mapping):
@@ -93,13 +155,8 @@ class BaseReader(KeyedRandom):
         # The values may be views of the reader's own arrays, which an in-place transform must not reach.
         cut = () if self._supports_coordinated_subsampling else self._subsampling_groups
         copied_by_cut = {name for group in cut for name in group.target_keys}
-        fields, metadata = {}, {}
-        for name, value in flatten(values).items():
-            if not isinstance(value, torch.Tensor) and (text := _text(value)) is not None:
-                metadata[name] = text
-            else:
-                fields[name] = as_tensor(value, name, copy=copy and name not in copied_by_cut)
-        subsample(fields, cut, key)
+        fields, metadata = tensors_and_text(values, lambda name: copy and name not in copied_by_cut)
+        self._subsample(fields, key)
         return nest_checked(fields), metadata
 
     def close(self) -> None:
@@ -109,15 +166,37 @@ class BaseReader(KeyedRandom):
     def _release_handles(self) -> None:
         """Close whatever a later load would open again. A loader calls this when it is closed."""
 
-    def _for_collate_fn(self, sample: Sample) -> Any:
-        """What a user's `collate_fn` gets for one sample."""
-        return sample
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def tensors_and_text(
+    values: Mapping[str, Any], copies: Callable[[str], bool] = lambda _: False
+) -> tuple[dict[str, torch.Tensor], Metadata]:
+    """Loaded values as flat tensors, and the text among them."""
+    fields, metadata = {}, {}
+    for name, value in flatten(values).items():
+        if not isinstance(value, torch.Tensor) and (text := _text(value)) is not None:
+            metadata[name] = text
+        else:
+            fields[name] = as_tensor(value, name, copy=copies(name))
+    return fields, metadata
+
+
+def fields_of(data: Any) -> dict[str, Any]:
+    """A sample's flat fields. A torch dataset's tuple has them by number, and a lone value is "data"."""
+    if isinstance(data, tuple | list):
+        data = {str(place): part for place, part in enumerate(data)}
+    fields = flatten(data) if isinstance(data, Mapping) else {"data": data}
+    return {
+        name: as_tensor(value, name)
+        if isinstance(value, np.ndarray | np.generic | int | float) and _text(value) is None
+        else value
+        for name, value in fields.items()
+    }
 
 
 def _text(value: Any) -> Any:

@@ -3,56 +3,46 @@
 import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
-from datapipe.base.errors import DataError, SampleError, describe
-from datapipe.base.field_names import flatten, nest_checked
-from datapipe.base.memory import Memory, as_tensor, copied
+from datapipe.base.batch import Batch, Part, parts_of
+from datapipe.base.field_names import flatten
+from datapipe.base.memory import copied
 from datapipe.base.options import integer, overrides
-from datapipe.base.rng import BatchKeys, SampleKey, Scope, current_scope
-from datapipe.sources.base import BaseReader, Metadata, Sample, can_pin
+from datapipe.base.rng import BatchKeys, SampleKey, Scope, current_scope, globals_restored
+from datapipe.base.schema import Schema, observed
+from datapipe.sources.base import BaseReader, Metadata, Sample, can_pin, fields_of
+from datapipe.sources.inference import stand_in
+from datapipe.sources.request import BatchRequest, ColumnRequest, as_arrays
 
-_NO_LOCK = nullcontext()
 
+class Route(NamedTuple):
+    """The samples of a batch that one reader loads: those at `places` (None for all), under `keys` of its own."""
 
-class BatchRequest:
-    """What `Reader._load_batch` is asked for."""
-
-    def __init__(self, keys: BatchKeys, memory: Memory) -> None:
-        self.keys = keys
-        self._memory = memory
-        self._handed_out: dict[int, np.ndarray] = {}
+    reader: "Reader"
+    keys: BatchKeys
+    places: np.ndarray | None = None
+    pending: tuple[tuple[Any, BatchKeys], ...] = ()
+    """The transforms of the mixes' members on the way, innermost first, each with the samples' keys there."""
+    member: int | None = None
 
     @property
-    def indices(self) -> np.ndarray:
-        """The samples to load, in batch order. One may appear twice."""
-        return self.keys.indices
+    def metadata(self) -> Metadata:
+        return {} if self.member is None else {"dataset_index": self.member}
 
-    def rng(self, place: int) -> np.random.Generator:
-        """A generator that starts as `self.rng` would in `_load_sample`, for the sample at `place` in the batch."""
-        return self.keys[place].generator("reader")
+    def places_in(self, batch: Sized) -> Sequence[int]:
+        return range(len(batch)) if self.places is None else self.places.tolist()
 
-    def empty(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
-        """An array to fill and return, batch axis first. It becomes part of the batch with no further copy."""
-        array = self._memory.empty(shape, dtype)
-        self._handed_out[id(array)] = array
-        return array
-
-    def _tensor(self, value: Any, name: str) -> torch.Tensor:
-        ours = id(value) in self._handed_out or (isinstance(value, np.ndarray) and id(value.base) in self._handed_out)
-        in_place = ours and value.flags.c_contiguous and value.dtype.isnative
-        value = value if in_place else as_tensor(value, name)
-        if value.shape[:1] != self.keys.indices.shape:
-            raise DataError(f"_load_batch gave {name!r} the shape {tuple(value.shape)} for {len(self.keys)} samples.")
-        if in_place:
-            return self._memory.tensor(value)
-        return self._memory.empty_tensor(value.shape, value.dtype).copy_(value)
+    def holding(self, part: Part) -> Part:
+        """Samples that the reader gave, as a part of the whole batch."""
+        if self.pending:
+            part = part._replace(pending=tuple((chain, keys.take(part.places)) for chain, keys in self.pending))
+        return part.within(self.places)
 
 
 def _recording(hook: Callable[..., Any], base: Callable[..., None]) -> Callable[..., Any]:
@@ -64,6 +54,11 @@ def _recording(hook: Callable[..., Any], base: Callable[..., None]) -> Callable[
         return hook(self, *args, **kwargs)
 
     return record
+
+
+def _as_load_batch(load_parts: Callable[..., list[Part]]) -> Callable[..., Any]:
+    """A built-in reader's `_load_batch`, which only a subclass's own calls."""
+    return lambda self, request: as_arrays(load_parts(self, ColumnRequest.of(request)))
 
 
 class Reader(BaseReader, ABC):
@@ -81,17 +76,25 @@ class Reader(BaseReader, ABC):
     """Whether whole blocks are the cheap unit to read, so that `shuffle=True` means a window shuffle."""
     _fresh_samples = False
     """Whether nothing else refers to the arrays that `_load_sample` returns, so that they need no copy."""
-    _keeps_generator = False
+    _has_shards = False
+    """Whether `_shards_holding` knows of any."""
+    _has_transforms = False
+    """Whether any of its routes has transforms pending."""
+    _probed_fields: Schema | None = None
     _keeps_epoch = False
     _announced: tuple[int, int] | None = None
     """The seed and epoch that a subclass's `set_epoch` last heard of."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if "_load_parts" in vars(cls):
+            cls._load_batch = _as_load_batch(cls._load_parts)  # type: ignore[method-assign, arg-type]
         # A parent's shortcuts would bypass what a subclass or a mixin adds.
-        for shortcut in ("_load_batch", "_fresh_samples"):
+        for shortcut in ("_load_batch", "_load_parts", "_fresh_samples"):
             if overrides(cls, "_load_sample", shortcut) or overrides(cls, "__getitem__", shortcut):
                 setattr(cls, shortcut, vars(Reader)[shortcut])
+        if overrides(cls, "_load_batch", "_load_parts"):
+            cls._load_parts = Reader._load_parts  # type: ignore[method-assign]
         for name, kept in [("set_generator", "_keeps_generator"), ("set_epoch", "_keeps_epoch")]:
             if getattr(cls, name) is not vars(Reader)[name]:
                 setattr(cls, name, _recording(getattr(cls, name), vars(Reader)[name]))
@@ -105,8 +108,20 @@ class Reader(BaseReader, ABC):
     def __len__(self) -> int: ...
 
     def _load_batch(self, request: BatchRequest) -> Mapping[str, Any] | None:
-        """Optional: what `_load_sample` gives for each of `request.indices`, stacked. None loads them one by one."""
+        """Optional: what `_load_sample` gives for each of `request.indices`, stacked.
+
+        A field whose samples differ in shape is a list of them. None has the samples loaded one by one.
+        """
         return None
+
+    def _load_parts(self, request: ColumnRequest) -> list[Part] | None:
+        """The batch as columns. The built-in readers define this, and the others `_load_batch` or neither."""
+        if type(self)._load_batch is Reader._load_batch:
+            return None
+        if self._subsampling_groups and not self._supports_coordinated_subsampling:
+            return None
+        values = self._load_batch(request)
+        return None if values is None else request.adopted(values)
 
     def _get_field_names(self) -> list[str]:
         if not len(self):
@@ -147,17 +162,27 @@ class Reader(BaseReader, ABC):
         return None
 
     def _shards_holding(self, indices: np.ndarray) -> Collection[Any]:
-        """With `_reads_whole_shards`: the shards that hold these samples. Each has `hold()` and `drop()`."""
+        """The tensor shards that hold these samples. Each has `hold(holder)` and `drop(holder)`."""
         return ()
 
-    @property
-    def _shape_advice(self) -> str:
-        """What to add to an error about samples that differ in shape."""
-        return ""
+    def _routes(self, keys: BatchKeys) -> list[Route]:
+        """The readers that load these samples."""
+        return [Route(self, keys)]
 
-    def _origin_of(self, index: int) -> str:
-        """Where a sample comes from, for messages."""
-        return type(self).__name__
+    def _first_fields(self) -> dict[str, Any]:
+        with globals_restored():
+            return fields_of(self._read_keyed(self._key_for(0))[0]) if len(self) else {}
+
+    def _known_schema(self, *, probe: bool = False) -> Schema:
+        schema = super()._known_schema()
+        return self._probed(schema) if probe else schema
+
+    def _probed(self, schema: Schema) -> Schema:
+        if not schema.complete and self._probed_fields is None:
+            self._probed_fields = schema
+            with suppress(Exception):  # It is met again at its own batch.
+                self._probed_fields = observed(schema, stand_in(self, BaseReader)._first_fields()) or schema
+        return self._probed_fields or schema
 
     def __getitem__(self, index: int) -> Sample:
         key = self._key_for(index)
@@ -181,11 +206,6 @@ class Reader(BaseReader, ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(len={len(self)}, pin_memory={self.pin_memory})"
 
-    def _sample_failure(self, index: int, error: BaseException) -> SampleError:
-        origin = self._origin_of(index)
-        cause = describe(error).removeprefix(f"{origin}: ")
-        return SampleError(f"Could not load sample {index} from {origin}: {cause}")
-
     def _key_for(self, index: int) -> SampleKey:
         index, size = operator.index(index), len(self)
         if not -size <= index < size:
@@ -206,9 +226,11 @@ class Reader(BaseReader, ABC):
         scope = current_scope()
         return scope.keys[0] if scope else SampleKey(self._keyed_seed, self._keyed_epoch, 0)
 
-    def _take_turn(self) -> AbstractContextManager[Any]:
-        # A kept generator is shared state, even in a reader that is otherwise thread-safe.
-        return _NO_LOCK if self.thread_safe and not self._keeps_generator else self._turn_lock
+    @property
+    def _sample_notes(self) -> dict[Any, Any]:
+        """By sample, what a load found that is to be its metadata. It lasts until that has been asked for."""
+        scope = current_scope()
+        return scope.notes if scope else {}
 
     def _read_keyed(self, key: SampleKey, load: Callable[[SampleKey], Any] | None = None) -> Any:
         """The sample for `key`, as a loader gets it."""
@@ -245,23 +267,28 @@ class Reader(BaseReader, ABC):
             metadata["index"] = index
         return metadata
 
-    def _read_keyed_batch(self, keys: BatchKeys, memory: Memory) -> TensorDict | None:
-        """The stacked samples for `keys`, if the reader can load them at once."""
-        if type(self)._load_batch is Reader._load_batch or self._keeps_generator:
+    def _read_whole(self, request: ColumnRequest, metadata: bool) -> tuple[list[Part], list[Metadata]] | None:
+        """The samples as columns and, if it is wanted, their metadata. None if they load only one by one."""
+        if self._keeps_generator:
             return None
-        if self._subsampling_groups and not self._supports_coordinated_subsampling:
-            return None
-        request = BatchRequest(keys, memory)
-        with self._take_turn(), Scope(keys, "reader", self):
-            if self._keeps_epoch:
+        keys = request.keys
+        with self._take_turn(), Scope(keys, "reader", self) as scope:
+            if self._keeps_epoch and self._loads_whole_batches:
                 self._call_hooks(keys[0])
-            values = self._load_batch(request)
-        if values is None:
-            return None
-        fields = {name: request._tensor(value, name) for name, value in flatten(values).items()}
-        return nest_checked(fields, (len(keys),))
+            if (parts := self._load_parts(request)) is None:
+                return None
+            found = [self._noted_metadata(key, scope.notes) for key in keys] if metadata else []
+        if self._subsampling_groups and not self._supports_coordinated_subsampling:
+            samples = [flatten(sample) for sample in Batch(keys, request.memory, parts).samples()]
+            for fields, key in zip(samples, keys, strict=True):
+                self._subsample(fields, key)
+            parts = parts_of(samples)
+        return parts, found
 
-    def _read_keyed_metadata(self, key: SampleKey) -> Metadata:
-        """The metadata of a sample that was loaded as part of a whole batch."""
-        with self._take_turn(), Scope([key], "reader", self):
+    @property
+    def _loads_whole_batches(self) -> bool:
+        return (type(self)._load_batch, type(self)._load_parts) != (Reader._load_batch, Reader._load_parts)
+
+    def _noted_metadata(self, key: SampleKey, notes: dict[Any, Any]) -> Metadata:
+        with Scope([key], "reader", self, notes=notes):
             return self._indexed_metadata(key.sample)

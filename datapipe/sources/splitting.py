@@ -2,21 +2,19 @@
 
 import math
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tensordict import TensorDict
 
 from datapipe.base.errors import DataError
-from datapipe.base.memory import Memory
 from datapipe.base.options import integer, one_of, plain
 from datapipe.base.rng import BatchKeys, SampleKey
+from datapipe.base.schema import Schema
 from datapipe.plan.permutation import permute
 from datapipe.sources.adapters import as_reader
-from datapipe.sources.base import Metadata, Sample
-from datapipe.sources.indexed import Reader
-from datapipe.storage.location import Location
+from datapipe.sources.indexed import Reader, Route
+from datapipe.sources.routing import RoutingReader
 
 
 def split(reader: Any, fractions: Mapping[str, Any], *, seed: int = 0, by: str = "auto") -> dict[str, Reader]:
@@ -115,31 +113,24 @@ def _ranges(fractions: Mapping[str, Sequence[Any]]) -> list[tuple[float, float]]
     return list(ranges.values())
 
 
-class Subset(Reader):
+class Subset(RoutingReader):
     """The samples `indices`, in increasing order, of another reader. Each draws as it would there."""
 
     def __init__(self, reader: Reader, indices: np.ndarray) -> None:
-        super().__init__(pin_memory=reader.pin_memory, include_index_in_metadata=reader.include_index_in_metadata)
+        super().__init__(
+            [reader], pin_memory=reader.pin_memory, include_index_in_metadata=reader.include_index_in_metadata
+        )
         self.reader, self.indices = reader, indices
-        self.thread_safe, self._reads_whole_shards = reader.thread_safe, reader._reads_whole_shards
+        self._has_transforms, self._decoded_by_backends = reader._has_transforms, reader._decoded_by_backends
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def _inner(self, key: SampleKey) -> SampleKey:
-        return key._replace(sample=int(self.indices[key.sample]))
+    def _routes(self, keys: BatchKeys) -> list[Route]:
+        return self.reader._routes(keys.at(self.indices[keys.indices]))
 
-    def _load_sample(self, index: int) -> TensorDict:
-        return self._assemble_keyed(self._key_for(index))[0]
-
-    def _assemble_keyed(self, key: SampleKey) -> Sample:
-        return self.reader._read_keyed(self._inner(key))
-
-    def _read_keyed_batch(self, keys: BatchKeys, memory: Memory) -> TensorDict | None:
-        return self.reader._read_keyed_batch(keys.at(self.indices[keys.indices]), memory)
-
-    def _read_keyed_metadata(self, key: SampleKey) -> Metadata:
-        return self.reader._read_keyed_metadata(self._inner(key))
+    def _known_schema(self, *, probe: bool = False) -> Schema:
+        return self.reader._known_schema(probe=probe)
 
     def _get_field_names(self) -> list[str]:
         return self.reader.field_names
@@ -157,36 +148,6 @@ class Subset(Reader):
     @property
     def _trajectory_sizes(self) -> np.ndarray | None:
         return self._regrouped(self.reader._trajectory_sizes)
-
-    def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        return self.reader._time_spans(self.indices[indices])
-
-    def _shards_holding(self, indices: np.ndarray) -> Collection[Any]:
-        return self.reader._shards_holding(self.indices[indices])
-
-    @property
-    def _source_locations(self) -> Sequence[Location]:
-        return self.reader._source_locations
-
-    @property
-    def _runs_user_code(self) -> bool:
-        return self.reader._runs_user_code
-
-    @property
-    def _shape_advice(self) -> str:
-        return self.reader._shape_advice
-
-    def _origin_of(self, index: int) -> str:
-        return self.reader._origin_of(int(self.indices[index]))
-
-    def _for_collate_fn(self, sample: Sample) -> Any:
-        return self.reader._for_collate_fn(sample)
-
-    def _release_handles(self) -> None:
-        self.reader._release_handles()
-
-    def close(self) -> None:
-        self.reader.close()
 
     def __repr__(self) -> str:
         return f"Subset(len={len(self)}, of {self.reader!r})"

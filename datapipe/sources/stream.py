@@ -5,11 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from datapipe.base.errors import SampleError, describe
 from datapipe.base.memory import copied
 from datapipe.base.options import integer
-from datapipe.base.rng import SampleKey, Scope, seed_globals
-from datapipe.sources.base import BaseReader, Sample
+from datapipe.base.rng import SampleKey, Scope, globals_restored, seed_globals
+from datapipe.sources.base import BaseReader, Sample, fields_of
 
 
 class Share(NamedTuple):
@@ -66,8 +65,9 @@ class StreamReader(BaseReader, ABC):
             metadata["index"] = key.sample
         return data, metadata
 
-    def _sample_failure(self, index: int, error: BaseException) -> SampleError:
-        return SampleError(f"Could not load sample {index} from {type(self).__name__}: {describe(error)}")
+    def _first_fields(self) -> dict[str, Any]:
+        with globals_restored():
+            return next((fields_of(data) for data, _ in self), {})
 
     def _keep_item(self, item: Any) -> Any:
         """What to hold until the item is decoded: a copy, since a simulation may yield one array again and again."""

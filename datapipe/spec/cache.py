@@ -11,6 +11,7 @@ import filelock
 from datapipe.base.errors import DataError
 from datapipe.base.field_names import flatten
 from datapipe.base.ranks import from_all_ranks, joined_ranks, launched_world_size, sharing_ranks
+from datapipe.base.rng import BatchKeys
 from datapipe.pipeline.dataset import Dataset
 from datapipe.selection.subsampling import as_groups, subsample
 from datapipe.shards.format import INDEX_NAME, VERSION
@@ -18,7 +19,6 @@ from datapipe.shards.writer import write_shards
 from datapipe.sources.base import BaseReader
 from datapipe.sources.detection import open_reader
 from datapipe.sources.indexed import Reader
-from datapipe.sources.splitting import Subset
 from datapipe.spec.digest import digest
 from datapipe.spec.identity import SplitSource, contents, files, fixed_transforms, identity, probes
 from datapipe.spec.sections import MaterializeSpec, NormalizeSpec
@@ -149,11 +149,8 @@ def _stored_transforms(source: SplitSource, freeze_draws: bool) -> int:
     with suppress(DataError):
         for fields, key in samples:
             # A split draws by a sample's number in the whole source.
-            inner = source.whole._inner(key) if isinstance(source.whole, Subset) else key
-            subsample(fields, as_groups(source.config["coordinated_subsampling"]), inner)
+            inner = source.whole._routes(BatchKeys.of([key]))[0].keys[0] if isinstance(source.whole, Reader) else key
+            subsample(fields, as_groups(source.config["coordinated_subsampling"]), inner, source.whole._known_schema())
         if contents(samples) == contents(probes(source.reader)):
             return 0  # The transforms must see the points that were drawn.
-    raise DataError(
-        "coordinated_subsampling can't be redone on the stored samples, as under a time window or with a named axis. "
-        + _FREEZE
-    )
+    raise DataError("coordinated_subsampling can't be redone on the stored samples, as under a time window. " + _FREEZE)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 _MAX_DEPTH = 24
-_SCRATCH = ("_ready", "_idle_rng")
+_SCRATCH = ("_ready", "_idle_rng", "_named_axes", "_last")
 """What built-in transforms keep between calls."""
 _GENERATORS = np.random.Generator | np.random.RandomState | torch.Generator | random.Random
 _SETTINGS = str | int | float | tuple | list | dict | np.ndarray | np.generic | torch.Tensor | _GENERATORS

@@ -18,7 +18,8 @@ from datapipe.spec.digest import digest, generators_in
 from datapipe.storage.discovery import locate
 from datapipe.storage.fingerprint import fingerprint
 from datapipe.storage.location import Location
-from datapipe.transforms.base import Compose, Stage
+from datapipe.transforms.base import Compose
+from datapipe.transforms.chain import Chain
 
 _PROBES = 3
 
@@ -71,10 +72,10 @@ def identity(source: SplitSource, reader: Any, count: int) -> str:
     chosen = (len(reader), getattr(reader, "indices", None)) if isinstance(reader, Reader) else None
     samples = probes(reader)
     seen = [contents(samples)]
-    if (stage := Stage(source.transforms[:count], 0)).runs_user_code:
+    if (chain := Chain(source.transforms[:count], reader._known_schema())).runs_user_code:
         # Users' code may depend on globals, helpers and files, whose changes only its results show.
         with globals_restored():
-            seen.append(contents([(stage(data, [key], seed=True), key) for data, key in samples]))
+            seen.append(contents([(chain.on_sample(data, key, seeds=True), key) for data, key in samples]))
     stamp = fingerprint(files(reader, source.config))
     return digest([config, type(getattr(inner, "dataset", inner)), chosen, stamp, source.recipes[:count], seen])
 
@@ -84,11 +85,12 @@ def fixed_transforms(reader: Any, transforms: Sequence[Callable[[Any], Any]]) ->
     first, second = probes(reader), probes(reader)
     with globals_restored():
         for count, transform in enumerate(transforms):
+            schema = Chain(transforms[:count], reader._known_schema()).schema
             own = generators_in(transform)
             for samples in (first, second):
                 for place, (data, key) in enumerate(samples):
                     before = _states(own)
-                    with Scope([key], "probe") as scope:
+                    with Scope([key], "probe", schema=schema) as scope:
                         samples[place] = Compose([transform])(data), key
                     if scope._generators or _states(own) != before:
                         return count

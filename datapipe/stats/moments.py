@@ -61,6 +61,16 @@ def accumulate(total: Summary, name: str, new: Moments) -> None:
     total[name] = Moments(old.axis, size, old.mean + gap * share, squares, low, high)
 
 
+def merged(summaries: list[Summary]) -> Summary:
+    """Their total, taken in pairs, which rounds less than one after another."""
+    if len(summaries) < 2:
+        return summaries[0] if summaries else {}
+    total, half = merged(summaries[: len(summaries) // 2]), merged(summaries[len(summaries) // 2 :])
+    for name, moments in half.items():
+        accumulate(total, name, moments)
+    return total
+
+
 def as_field_stats(name: str, moments: Moments) -> FieldStats:
     axis, size, mean, squares, low, high = moments
     if not size.size or not size.all():

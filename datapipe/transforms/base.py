@@ -1,7 +1,7 @@
-"""The transform contract, and how a list of transforms is run."""
+"""The transform contract."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from tensordict import TensorDict
 from datapipe.base.errors import DataError
 from datapipe.base.field_names import flatten, nest
 from datapipe.base.options import overrides, plain
-from datapipe.base.rng import BatchKeys, KeyedRandom, SampleKey, Scope, current_scope, is_user_code, seed_globals
+from datapipe.base.rng import KeyedRandom, SampleKey, current_scope
+from datapipe.base.schema import Schema, opened
 
 
 class Transform(KeyedRandom, ABC):
@@ -34,7 +35,16 @@ class Transform(KeyedRandom, ABC):
 
     def rngs(self, data: TensorDict) -> list[np.random.Generator]:
         """A generator for each sample in `data`. A sample draws the same whether it comes alone or in a batch."""
-        size = data.batch_size[0] if data.batch_dims else 1
+        return self._sample_rngs(data.batch_size[0] if data.batch_dims else 1)
+
+    def output_schema(self, schema: Schema) -> Schema:
+        """Optional: the schema of what it returns for samples of this schema. A Dataset asks when it is built.
+
+        The default takes fields that keep their names to keep their meaning, and allows for any others.
+        """
+        return opened(schema)
+
+    def _sample_rngs(self, size: int) -> list[np.random.Generator]:
         scope = current_scope()
         if scope is None or len(scope.keys) != size or "rng" in self.__dict__:
             return [self.rng] * size
@@ -53,8 +63,13 @@ class Compose(Transform):
 
     def __call__(self, data: TensorDict) -> TensorDict:
         for transform in self.transforms:
-            data = _checked(transform, data)
+            data = called(transform, data)
         return data
+
+    def output_schema(self, schema: Schema) -> Schema:
+        for transform in self.transforms:
+            schema = carried(transform, schema)
+        return schema
 
     def __iter__(self) -> Iterator[Callable[[Any], Any]]:
         return iter(self.transforms)
@@ -82,7 +97,7 @@ def as_list(transforms: Any, option: str) -> list[Callable[[Any], Any]]:
     return [transforms]
 
 
-def _checked(transform: Callable[[Any], Any], data: Any) -> Any:
+def called(transform: Callable[[Any], Any], data: Any) -> Any:
     if isinstance(data, dict) and isinstance(transform, Transform):
         data = TensorDict(data, device="cpu")  # A torch dataset's item.
     result = transform(data)
@@ -93,41 +108,14 @@ def _checked(transform: Callable[[Any], Any], data: Any) -> Any:
     return result
 
 
-class OnSample:
-    """Runs a batch transform on one sample, as a batch of one."""
-
-    def __init__(self, transform: Callable[[Any], Any]) -> None:
-        self.transform = transform
-
-    def __call__(self, data: Any) -> Any:
-        if not isinstance(data, TensorDict):
-            return self.transform(data)
-        return _checked(self.transform, data.unsqueeze(0))[0]
-
-
-def _is_users(transform: Any) -> bool:
-    return is_user_code(transform.transform if isinstance(transform, OnSample) else transform)
-
-
-class Stage:
-    """Transforms whose draws are keyed on their place in the whole list, host stage first.
-
-    So moving the last host transform to the front of the device stage changes none of its draws.
-    """
-
-    def __init__(self, transforms: Sequence[Callable[[Any], Any]], first: int) -> None:
-        self.steps = [(f"transform {first + place}", transform) for place, transform in enumerate(transforms)]
-        self.batchable = all(isinstance(transform, Transform) and transform.batchable for transform in transforms)
-        self.runs_user_code = any(map(_is_users, transforms))
-
-    def __bool__(self) -> bool:
-        return bool(self.steps)
-
-    def __call__(self, data: Any, keys: BatchKeys | Sequence[SampleKey], seed: bool) -> Any:
-        """With `seed`, the global generators are seeded for users' code, and the caller restores them."""
-        for stage, transform in self.steps:
-            if seed and _is_users(transform):
-                seed_globals(keys[0].bits(f"globals {stage}"))
-            with Scope(keys, stage):
-                data = _checked(transform, data)
-        return data
+def carried(transform: Callable[[Any], Any], schema: Schema) -> Schema:
+    """The schema of what `transform` returns."""
+    if not isinstance(transform, Transform):
+        return opened(schema)
+    # A subclass's `__call__` may do more than its parent has declared.
+    result = transform.output_schema(
+        opened(schema) if overrides(type(transform), "__call__", "output_schema") else schema
+    )
+    if not isinstance(result, Schema):
+        raise DataError(f"{type(transform).__name__}.output_schema must return a Schema, not {result!r}.")
+    return result

@@ -1,5 +1,6 @@
-"""What the built-in transforms share: getting fields, lining up axes, and telling a ragged batch from a plain one."""
+"""What the built-in transforms share: getting columns, finding their axes, and lining up constants."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,10 +8,15 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from datapipe.base.batch import Columns
+from datapipe.base.columns import Column, Joined, Stacked
 from datapipe.base.errors import DataError, listing
-from datapipe.base.field_names import BATCH_INDEX, OFFSETS, POINT_MASK, expanded, flatten, get_field, path_of
+from datapipe.base.field_names import check_field, expanded, matching
 from datapipe.base.options import plain
+from datapipe.base.rng import current_scope
+from datapipe.base.schema import UNKNOWN, FieldInfo, Schema, axis_number, info_of
 from datapipe.transforms.base import Transform
+from datapipe.transforms.table import Table, TensorDictTable
 
 
 def numbers(option: str, value: Any) -> torch.Tensor:
@@ -25,29 +31,28 @@ def numbers(option: str, value: Any) -> torch.Tensor:
     return torch.tensor(array.copy())
 
 
-def updated(data: TensorDict, fields: Mapping[str, torch.Tensor]) -> TensorDict:
-    """A new TensorDict that shares the other fields, so that the caller's stays as it was."""
-    result = data.clone(recurse=False)
-    for name, value in fields.items():
-        result.set(path_of(name), value)
-    return result
-
-
 def widened(value: torch.Tensor) -> torch.Tensor:
     """Half precision is too coarse to calculate in."""
     return value.float() if value.is_floating_point() and value.element_size() < 4 else value
 
 
-def is_padded(data: TensorDict) -> bool:
-    return data.batch_dims == 1 and isinstance(data.get(POINT_MASK, None), TensorDict)
-
-
-def is_concatenated(data: TensorDict) -> bool:
-    return data.batch_dims == 0 and all(isinstance(data.get(key, None), TensorDict) for key in (BATCH_INDEX, OFFSETS))
+def varying_axes(constant: torch.Tensor, column: Column) -> list[int]:
+    """The axes of a sample along which a constant varies, once it is lined up from the last axis."""
+    first = len(column.shape) - constant.ndim
+    return [first + axis for axis, size in enumerate(constant.shape) if size > 1]
 
 
 class FieldTransform(Transform):
-    """A built-in transform. Its errors start with its name."""
+    """A built-in transform. It defines `_apply` and `output_schema`, and its errors start with its name."""
+
+    def __call__(self, data: TensorDict) -> TensorDict:
+        table = self._table(data)
+        self._apply(table)
+        return table.result()[0]
+
+    @abstractmethod
+    def _apply(self, table: Table) -> None:
+        """Change which columns the table has, and never the values in one."""
 
     def __repr__(self) -> str:
         shown = {name: value.tolist() if torch.is_tensor(value) else value for name, value in vars(self).items()}
@@ -57,59 +62,76 @@ class FieldTransform(Transform):
     def _error(self, message: str) -> DataError:
         return DataError(f"{type(self).__name__}: {message}")
 
-    def _check(self, data: Any) -> None:
+    def _table(self, data: Any) -> TensorDictTable:
         if not isinstance(data, TensorDict):
             raise self._error(f"it needs a TensorDict, not a {type(data).__name__}. Load the data with a Reader.")
+        scope = current_scope()
+        if scope is None or scope.schema is None:
+            return TensorDictTable(data, None, UNKNOWN)
+        return TensorDictTable(data, scope.grouping, scope.schema)
 
-    def _fields(self, data: TensorDict) -> dict[str, Any]:
-        self._check(data)
-        return flatten(data)
+    def _names(self, table: Table, keys: Iterable[str], role: str = "key") -> list[str]:
+        """The fields that `keys` stand for."""
+        if all(key in table.columns for key in keys):
+            return list(keys)
+        return list(expanded(keys, table.columns, f"{type(self).__name__}: {role}"))
 
-    def _get(self, data: TensorDict, name: str) -> torch.Tensor:
-        self._check(data)
-        value = get_field(data, name, f"{type(self).__name__}: key")
-        if not isinstance(value, torch.Tensor):
+    def _loose(self, table: Table, name: str) -> Column:
+        """A column as it lies, for work that goes sample by sample anyway."""
+        check_field(name, table.columns, f"{type(self).__name__}: key")
+        if (column := table.columns[name]).dtype is None:
             raise self._error(f"field {name!r} is not a tensor.")
+        return column
+
+    def _get(self, table: Table, name: str) -> Column:
+        self._loose(table, name)
+        return table.packed(name)
+
+    def _all(self, table: Table, keys: Iterable[str]) -> Columns:
+        return {name: self._get(table, name) for name in self._names(table, keys)}
+
+    def _floating(self, name: str, value: Any) -> Any:
+        """The column or tensor, if it holds real floats."""
+        if not value.dtype.is_floating_point:
+            raise self._error(
+                f"field {name!r} holds {value.dtype}, not real floats. Put Cast('float32', [{name!r}]) first."
+            )
         return value
 
-    def _all(self, data: TensorDict, names: Iterable[str]) -> dict[str, torch.Tensor]:
-        """The fields that `names` stand for."""
-        fields = self._fields(data)
-        return {name: fields[name] for name in expanded(names, fields, f"{type(self).__name__}: key")}
-
-    def _floating(self, name: str, value: torch.Tensor) -> torch.Tensor:
-        if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
-            found = getattr(value, "dtype", "no tensor")
-            raise self._error(f"field {name!r} holds {found}, not real floats. Put Cast('float32', [{name!r}]) first.")
-        return value
-
-    def _one_dtype(self, fields: Mapping[str, torch.Tensor]) -> None:
-        if len({value.dtype for value in fields.values()}) > 1:
-            found = listing(f"{name}: {value.dtype}" for name, value in fields.items())
+    def _one_dtype(self, columns: Mapping[str, Column]) -> None:
+        if len({column.dtype for column in columns.values()}) > 1:
+            found = listing(f"{name}: {column.dtype}" for name, column in columns.items())
             raise self._error(f"the fields differ in dtype ({found}). Put a Cast first, to choose one.")
 
-    def _refuse_ragged(self, data: TensorDict, why: str, *, padded: bool = True) -> None:
-        """Refuse a batch from ConcatCollator and, with `padded`, one from PadCollator."""
-        self._check(data)
-        if is_concatenated(data) or (padded and is_padded(data)):
-            collator = "PadCollator" if data.batch_dims else "ConcatCollator"
-            raise self._error(f"in a batch from {collator}, {why}. Move it from batch_transforms to transforms.")
+    def _unpadded(self, name: str, column: Column) -> Column:
+        """The column, if it is known where its padding is."""
+        if isinstance(column, Stacked) and column.unsure:
+            raise self._error(
+                f"in a batch from PadCollator, {name!r} may be padded or not. Run it in a Dataset, on a field that "
+                "was there when the batch was collated."
+            )
+        return column
 
-    def _axis(self, data: TensorDict, name: str, value: torch.Tensor, axis: int, *, resizes: bool = False) -> int:
-        """The axis of `value` that is `axis` of each sample."""
-        ndim = value.ndim - data.batch_dims
-        if not -ndim <= axis < ndim:
-            raise self._error(f"field {name!r} has shape {tuple(value.shape[data.batch_dims :])}, with no axis {axis}.")
-        if axis >= 0 or axis == -ndim:
-            why = f"axis {axis} of {name!r} may be its points (only axes after them, counted from the end, are safe)"
-            self._refuse_ragged(data, why, padded=resizes and axis % ndim == 0)
-        return axis % ndim + data.batch_dims
+    def _axis(self, table: Table, name: str, column: Column, axis: int | str, *, resizes: bool = False) -> int:
+        """The axis of each sample, counted from the first."""
+        shape = column.shape
+        try:
+            number = axis_number(table.schema, name, axis, shape)
+        except DataError as error:
+            raise self._error(str(error)) from None
+        if not -len(shape) <= number < len(shape):
+            raise self._error(f"field {name!r} has shape {shape}, with no axis {axis}.")
+        if isinstance(column, Joined) and number >= 0:
+            _ = column.known_counts  # Without them, it may be stacked and have one axis more than a sample.
+        if resizes and number % len(shape) == 0:
+            self._unpadded(name, column)
+        return number % len(shape)
 
     def _lined_up(
-        self, data: TensorDict, name: str, value: torch.Tensor, other: torch.Tensor, what: str, *, batched: bool = False
+        self, name: str, rows: torch.Tensor, other: torch.Tensor, what: str, *, batched: bool = False
     ) -> torch.Tensor:
-        """`other`, ready to broadcast over each sample of `value`. If `batched`, it has the batch axis too."""
-        own, lead = value.shape[data.batch_dims :], other.shape[: data.batch_dims * batched]
+        """`other`, ready to broadcast over each of `rows`. If `batched`, it has their first axis too."""
+        own, lead = rows.shape[1:], other.shape[: int(batched)]
         shape = other.shape[len(lead) :]
         while len(shape) > len(own) and shape[0] == 1:
             shape = shape[1:]
@@ -118,5 +140,27 @@ class FieldTransform(Transform):
                 f"{what} of shape {tuple(shape)} can't be spread over field {name!r} of shape {tuple(own)}. "
                 "Shapes line up from the last axis."
             )
-        dtype = torch.promote_types(value.dtype, torch.float32)
-        return other.reshape((*lead, *[1] * (len(own) - len(shape)), *shape)).to(value.device, dtype)
+        dtype = torch.promote_types(rows.dtype, torch.float32)
+        return other.reshape((*lead, *[1] * (len(own) - len(shape)), *shape)).to(rows.device, dtype)
+
+    def _declared(self, schema: Schema, keys: Iterable[str], role: str = "key") -> dict[str, FieldInfo]:
+        """What is known of the fields that `keys` stand for. A key that a complete schema lacks is an error."""
+        if schema.complete:
+            return {name: schema[name] for name in expanded(keys, schema, f"{type(self).__name__}: {role}")}
+        return {name: info_of(schema, name) for key in keys for name in matching(key, schema) or [key]}
+
+    def _declared_field(self, schema: Schema, name: str) -> FieldInfo:
+        if schema.complete:
+            check_field(name, schema, f"{type(self).__name__}: key")
+        return info_of(schema, name)
+
+    def _declared_axis(self, schema: Schema, name: str, axis: int | str) -> int | None:
+        """The axis counted from the first, if the schema shows it. A dimension that it lacks is an error."""
+        ndim = len(info_of(schema, name).dims)
+        try:
+            number = axis_number(schema, name, axis)
+        except DataError as error:
+            if schema.complete:
+                raise self._error(str(error)) from None
+            return None
+        return number % ndim if -ndim <= number < ndim else None

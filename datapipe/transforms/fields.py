@@ -1,26 +1,29 @@
 """Transforms that join, cut, name, drop and make fields."""
 
-from collections.abc import Mapping
+import functools
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDict
 
+from datapipe.base.columns import Column, Listed, Packed, Stacked, mapped
 from datapipe.base.errors import listing
-from datapipe.base.field_names import (
-    BATCH_INDEX,
-    OFFSETS,
-    POINT_MASK,
-    Key,
-    expanded,
-    matching,
-    name_of,
-    names_of,
-    nest,
-    required,
+from datapipe.base.field_names import Key, expanded, matching, name_of, names_of, required, within
+from datapipe.base.options import axis_or_name, check_names, flag, integer, plain, signed_integer
+from datapipe.base.schema import (
+    FieldInfo,
+    Schema,
+    derived,
+    is_points_axis,
+    on_new_points,
+    on_same_points,
+    points_of,
+    resized,
 )
-from datapipe.base.options import check_names, flag, integer, plain, signed_integer
-from datapipe.transforms.common import FieldTransform, is_concatenated, is_padded, updated
+from datapipe.transforms.common import FieldTransform
+from datapipe.transforms.narrow import concatenated
+from datapipe.transforms.table import Table
 
 
 class ConcatFields(FieldTransform):
@@ -28,26 +31,60 @@ class ConcatFields(FieldTransform):
 
     batchable = True
 
-    def __init__(self, input_keys: Any, output_key: Key, *, dim: int = -1, skip_missing: bool = False) -> None:
+    def __init__(self, input_keys: Any, output_key: Key, *, dim: int | str = -1, skip_missing: bool = False) -> None:
         self.input_keys, self.output_key = required("ConcatFields: input_keys", input_keys), name_of(output_key)
-        self.dim, self.skip_missing = signed_integer("dim", dim), flag("skip_missing", skip_missing)
+        self.dim, self.skip_missing = axis_or_name("dim", dim), flag("skip_missing", skip_missing)
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        names = self.input_keys
-        if self.skip_missing:
-            present = self._fields(data)
-            names = tuple(name for name in names if name in present) or names
-        fields = {name: self._get(data, name) for name in names}
-        self._one_dtype(fields)
-        name, widest = max(fields.items(), key=lambda item: item[1].ndim)
-        if widest.ndim == data.batch_dims:
-            widest = widest.unsqueeze(-1)
-        axis = self._axis(data, name, widest, self.dim, resizes=True)
-        parts = [value.unsqueeze(axis) if value.ndim == widest.ndim - 1 else value for value in fields.values()]
-        if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
-            found = listing(f"{name}: {tuple(value.shape[data.batch_dims :])}" for name, value in fields.items())
-            raise self._error(f"the fields must agree on every axis but {self.dim} ({found}).")
-        return updated(data, {self.output_key: torch.cat(parts, axis)})
+    def _present(self, fields: Collection[str]) -> tuple[str, ...]:
+        present = tuple(name for name in self.input_keys if name in fields) if self.skip_missing else ()
+        return present or self.input_keys
+
+    def output_schema(self, schema: Schema) -> Schema:
+        infos = {name: self._declared_field(schema, name) for name in self._present(schema)}
+        name, widest = max(infos.items(), key=lambda item: len(item[1].dims))
+        axis, ndim = self._declared_axis(schema, name, self.dim), len(widest.dims)
+        known = all(info.shape is not None for info in infos.values()) and (schema.complete or not self.skip_missing)
+        result = FieldInfo(dtype=widest.dtype, part=widest.part)
+        if known and not ndim:
+            result = result.replace(shape=(len(infos),))
+        elif known and axis is not None:
+            lengths = [(info.shape or ())[axis] if len(info.dims) == ndim else 1 for info in infos.values()]
+            labelled = [info.labels.get(widest.dims[axis] or "", ()) for info in infos.values()]
+            result = resized(
+                result.replace(shape=widest.shape, dims=widest.dims, labels=widest.labels),
+                axis,
+                None if None in lengths else sum(filter(None, lengths)),
+                [label for labels in labelled for label in labels] if all(labelled) else None,
+            )
+        masked = next((info for info in infos.values() if info.mask and len(info.dims) in (0, ndim)), None)
+        if masked is not None:
+            result = result.replace(mask=masked.mask, mask_axis=masked.mask_axis)
+        if len(targets := {info.indexes for info in infos.values()}) == 1:
+            result = result.replace(indexes=targets.pop())
+        if is_points_axis(widest, self.dim if axis is None else axis) or (known and not ndim):
+            return on_new_points(schema, [self.output_key]).with_fields({self.output_key: result})
+        schema = on_same_points(schema, list(infos))
+        return derived(schema, self.output_key, result, name)
+
+    def _apply(self, table: Table) -> None:
+        columns = {name: self._get(table, name) for name in self._present(table.columns)}
+        self._one_dtype(columns)
+        name, widest = max(columns.items(), key=lambda item: len(item[1].shape))
+        if not widest.shape:
+            widest = widest.unsqueezed(0)
+        axis, ndim = self._axis(table, name, widest, self.dim, resizes=True), len(widest.shape)
+        parts = [column.unsqueezed(axis) if len(column.shape) == ndim - 1 else column for column in columns.values()]
+
+        def joined(*rows: torch.Tensor) -> torch.Tensor:
+            if len({(row.ndim, row.shape[: axis + 1], row.shape[axis + 2 :]) for row in rows}) > 1:
+                found = listing(f"{name}: {column.shape}" for name, column in columns.items())
+                raise self._error(f"the fields must agree on every axis but {self.dim} ({found}).")
+            return concatenated(rows, axis + 1, table.memory)
+
+        result = mapped(joined, *parts, across=[axis])
+        if isinstance(result, Listed):
+            result = Listed(result.samples(), next((part for part in parts if part.group), None))
+        table.update({self.output_key: result})
 
 
 class FieldSlice(FieldTransform):
@@ -65,9 +102,9 @@ class FieldSlice(FieldTransform):
         }
 
     @staticmethod
-    def _axis_number(axis: Any) -> int:
+    def _axis_number(axis: Any) -> int | str:
         spelt = isinstance(axis, str) and axis.removeprefix("-").isdecimal()  # As Hydra's command line gives it.
-        return int(axis) if spelt else signed_integer("FieldSlice: an axis", axis)
+        return int(axis) if spelt else axis_or_name("FieldSlice: an axis", axis)
 
     def _selection(self, part: Any) -> slice | list[int]:
         if isinstance(part, dict):
@@ -82,21 +119,44 @@ class FieldSlice(FieldTransform):
             raise self._error(f"an axis takes a list of indices, or start, stop and step, not {part!r}.")
         return [signed_integer("FieldSlice: an index", index) for index in part]
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        changed: dict[str, torch.Tensor] = {}
+    def output_schema(self, schema: Schema) -> Schema:
+        moved: dict[str, list[str]] = {}
         for key, axes in self.slicing.items():
-            for name, value in self._all(data, [key]).items():
-                value = changed.get(name, value)
+            for name, info in self._declared(schema, [key]).items():
                 for dim, part in axes.items():
-                    axis = self._axis(data, name, value, dim, resizes=True)
-                    size = value.shape[axis]
-                    if isinstance(part, list) and not -size <= min(part) <= max(part) < size:
-                        raise self._error(f"axis {dim} of {name!r} has length {size}, too short for {listing(part)}.")
-                    if isinstance(part, slice) and size and not range(size)[part]:
-                        raise self._error(f"axis {dim} of {name!r} has length {size}, and {part} keeps none of it.")
-                    value = value[(*[slice(None)] * axis, part)]
-                changed[name] = value.contiguous()
-        return updated(data, changed)
+                    axis = self._declared_axis(schema, name, dim)
+                    info = info if axis is None else _sliced_info(info, axis, part)
+                    if is_points_axis(info, dim if axis is None else axis):
+                        moved.setdefault(f"{points_of(schema, name)} {part}", []).append(name)
+                schema = schema.with_fields({name: info}) if name in schema else schema
+        return functools.reduce(on_new_points, moved.values(), schema)
+
+    def _apply(self, table: Table) -> None:
+        changed: dict[str, Column] = {}
+        for key, axes in self.slicing.items():
+            for name, column in self._all(table, [key]).items():
+                places = [self._axis(table, name, column, dim, resizes=True) for dim in axes]
+                column = changed.get(name, column)
+                for axis, (dim, part) in zip(places, axes.items(), strict=True):
+                    column = mapped(functools.partial(self._sliced, name, dim, axis, part), column, across=[axis])
+                changed[name] = column
+        table.update(changed)
+
+    def _sliced(self, name: str, dim: int | str, axis: int, part: Any, rows: torch.Tensor) -> torch.Tensor:
+        size = rows.shape[axis + 1]
+        if isinstance(part, list) and not -size <= min(part) <= max(part) < size:
+            raise self._error(f"axis {dim} of {name!r} has length {size}, too short for {listing(part)}.")
+        if isinstance(part, slice) and size and not range(size)[part]:
+            raise self._error(f"axis {dim} of {name!r} has length {size}, and {part} keeps none of it.")
+        return rows[(*[slice(None)] * (axis + 1), part)].contiguous()
+
+
+def _sliced_info(info: FieldInfo, axis: int, part: slice | list[int]) -> FieldInfo:
+    size, labels = (info.shape or ())[axis], info.labels.get(info.dims[axis] or "")
+    if isinstance(part, slice):
+        return resized(info, axis, size and len(range(size)[part]), labels and labels[part])
+    fits = labels is not None and -len(labels) <= min(part) <= max(part) < len(labels)
+    return resized(info, axis, len(part), [labels[index] for index in part] if labels and fits else None)
 
 
 class Rename(FieldTransform):
@@ -110,20 +170,28 @@ class Rename(FieldTransform):
         self.mapping = {name_of(old): name_of(new) for old, new in plain(mapping).items()}
         self.strict = flag("strict", strict)
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        fields = self._fields(data)
+    def _new_names(self, fields: Collection[str], strict: bool) -> dict[str, str]:
         names = {name: name for name in fields}
         # The longest name goes last, so that a field's own entry overrides its group's.
         for old in sorted(self.mapping, key=len):
-            for name in expanded([old], fields, "Rename: key") if self.strict else matching(old, fields):
-                part = "" if f"{name}/".startswith(f"{old}/") else name[: name.index("/") + 1]
+            for name in expanded([old], fields, "Rename: key") if strict else matching(old, fields):
+                part = "" if within(name, old) else name[: name.index("/") + 1]
                 names[name] = (part + self.mapping[old] + name[len(part + old) :]).strip("/")
+        return names
+
+    def output_schema(self, schema: Schema) -> Schema:
+        names = self._new_names(schema, self.strict and schema.complete)
+        # Where a function may have dropped a field, a renamed one may take its name.
+        taken = {new for old, new in names.items() if old != new}
+        return schema.without([name for name in taken if names.get(name) == name]).renamed(names)
+
+    def _apply(self, table: Table) -> None:
         renamed = {}
-        for name, new in names.items():
+        for name, new in self._new_names(table.columns, self.strict).items():
             if new in renamed or not new:
                 raise self._error(f"{name!r} can't be named {new!r}, which is empty or taken. Purge the other first.")
-            renamed[new] = fields[name]
-        return nest(renamed, data.batch_size, data.device)
+            renamed[new] = table.columns[name]
+        table.columns = renamed
 
 
 class Purge(FieldTransform):
@@ -138,14 +206,36 @@ class Purge(FieldTransform):
         self.drop_only = () if drop_only is None else names_of(drop_only)
         self.strict = flag("strict", strict)
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        fields, keep = self._fields(data), self.keep_only is not None
-        names = [name for name in self.keep_only or self.drop_only if self.strict or matching(name, fields)]
-        if keep:
-            names += [POINT_MASK] if is_padded(data) else [BATCH_INDEX, OFFSETS] if is_concatenated(data) else []
-        listed = expanded(names, fields, "Purge: key")
-        kept = {name: value for name, value in fields.items() if (name in listed) == keep}
-        return nest(kept, data.batch_size, data.device)
+    def _dropped(self, fields: Collection[str], strict: bool) -> list[str]:
+        keys = [key for key in self.keep_only or self.drop_only if strict or matching(key, fields)]
+        listed = expanded(keys, fields, "Purge: key")
+        return [name for name in fields if (name in listed) != (self.keep_only is not None)]
+
+    def output_schema(self, schema: Schema) -> Schema:
+        return schema.without(self._dropped(schema, self.strict and schema.complete))
+
+    def _apply(self, table: Table) -> None:
+        spared = self.keep_only is not None and table.grouping
+        dropped = {
+            name for name in self._dropped(table.columns, self.strict) if not (spared and spared.describes(name))
+        }
+        table.columns = {name: column for name, column in table.columns.items() if name not in dropped}
+
+
+def _for_each_row(reference: Column, features: torch.Tensor) -> Column:
+    """Each sample's `features`, repeated for each of its rows of `reference`."""
+    if isinstance(reference, Packed) and not reference.axis:
+        rows = reference.rows
+        return reference.from_rows(reference.for_rows(features)[:, None].expand(-1, rows.shape[1], -1).contiguous())
+    pairs = zip(features, reference.samples(), strict=True)
+    return Listed([row.repeat(len(value), 1) for row, value in pairs], None if reference.axis else reference)
+
+
+def _rows_like(reference: FieldInfo, dtype: torch.dtype | None, width: int | None) -> FieldInfo:
+    """A field of shape (rows of the reference, width)."""
+    shape, dims = reference.shape or (None,), reference.dims or (None,)
+    mask = None if reference.mask_axis else reference.mask
+    return FieldInfo(dtype=dtype, shape=(shape[0], width), dims=(dims[0], None), part=reference.part, mask=mask)
 
 
 class ConstantField(FieldTransform):
@@ -159,13 +249,18 @@ class ConstantField(FieldTransform):
             raise self._error(f"fill_value must be a number, not {fill_value!r}.")
         self.fill_value, self.output_dim = fill_value, integer("output_dim", output_dim)
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        reference = self._get(data, self.reference_key)
-        if reference.ndim == data.batch_dims:
+    def output_schema(self, schema: Schema) -> Schema:
+        reference = self._declared_field(schema, self.reference_key)
+        dtype = reference.dtype and (reference.dtype if reference.dtype.is_floating_point else torch.float32)
+        return derived(schema, self.output_key, _rows_like(reference, dtype, self.output_dim), self.reference_key)
+
+    def _apply(self, table: Table) -> None:
+        reference = self._get(table, self.reference_key)
+        if not reference.shape:
             raise self._error(f"field {self.reference_key!r} is a scalar, so it has no rows to count.")
-        shape = (*reference.shape[: data.batch_dims + 1], self.output_dim)
-        dtype = reference.dtype if reference.is_floating_point() else torch.float32
-        return updated(data, {self.output_key: reference.new_full(shape, self.fill_value, dtype=dtype)})
+        dtype = reference.dtype if reference.dtype and reference.dtype.is_floating_point else torch.float32
+        value = torch.full((table.size, self.output_dim), self.fill_value, dtype=dtype, device=table.device)
+        table.update({self.output_key: _for_each_row(reference, value)})
 
 
 class BroadcastGlobalFeatures(FieldTransform):
@@ -177,11 +272,21 @@ class BroadcastGlobalFeatures(FieldTransform):
         self.input_keys = required("BroadcastGlobalFeatures: input_keys", input_keys)
         self.n_points_key, self.output_key = name_of(n_points_key), name_of(output_key)
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        self._refuse_ragged(data, "the rows don't line up with each sample's features", padded=False)
-        points = self._get(data, self.n_points_key)
-        rows = points.shape[self._axis(data, self.n_points_key, points, 0)]
-        fields = self._all(data, self.input_keys)
-        self._one_dtype(fields)
-        features = torch.cat([value.reshape(*data.batch_size, 1, -1) for value in fields.values()], -1)
-        return updated(data, {self.output_key: features.expand(*data.batch_size, rows, -1).contiguous()})
+    def output_schema(self, schema: Schema) -> Schema:
+        points, infos = self._declared_field(schema, self.n_points_key), self._declared(schema, self.input_keys)
+        shapes: list[Any] = [(None,) if info.shape is None else info.shape for info in infos.values()]
+        width = None if any(None in shape for shape in shapes) else sum(map(math.prod, shapes))
+        result = _rows_like(points, next(iter(infos.values())).dtype, width)
+        return derived(schema, self.output_key, result, self.n_points_key)
+
+    def _apply(self, table: Table) -> None:
+        points, columns = self._get(table, self.n_points_key), self._all(table, self.input_keys)
+        self._axis(table, self.n_points_key, points, 0)
+        self._one_dtype(columns)
+        flat = []
+        for name, column in columns.items():
+            column = column if isinstance(column, Stacked) else Listed(column.samples()).packed(None)
+            if not isinstance(column, Stacked):
+                raise self._error(f"field {name!r} differs in shape between samples, so it is no global feature.")
+            flat.append(column.values.reshape(table.size, -1))
+        table.update({self.output_key: _for_each_row(points, torch.cat(flat, -1))})

@@ -1,23 +1,26 @@
 """Scaling fields by their statistics."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDict
 
+from datapipe.base.columns import Column, Stacked, mapped
 from datapipe.base.errors import choices
-from datapipe.base.field_names import Key, by_name, matching, name_of, required, stored_name
-from datapipe.base.options import one_of, plain, signed_integer
+from datapipe.base.field_names import Key, by_name, matching, name_of, required, short_name
+from datapipe.base.options import axis_or_name, one_of, plain
+from datapipe.base.schema import Schema, info_of
 from datapipe.stats_file import Stats
-from datapipe.transforms.common import FieldTransform, numbers, updated, widened
+from datapipe.transforms.common import FieldTransform, numbers, varying_axes, widened
+from datapipe.transforms.narrow import combined
+from datapipe.transforms.table import Table
 
 
 class _Scaling(NamedTuple):
     center: torch.Tensor
     spread: torch.Tensor
-    axis: int | None
+    axis: int | str | None
 
 
 class Normalize(FieldTransform):
@@ -30,7 +33,7 @@ class Normalize(FieldTransform):
         means: Like `stds`, `mins` and `maxs`: one value for all keys, or a dict by key. Arrays line up with a field's
             last axes.
         stats: What `compute_stats` returned.
-        channel_axis: The axis of a sample along which lists of values lie: one for all keys, or a dict by key.
+        channel_axis: The axis or dimension along which lists of values lie: one for all keys, or a dict by key.
         eps: Added to each spread. It is 0 so that a field of size 1e-9 gets unit variance too.
     """
 
@@ -47,7 +50,7 @@ class Normalize(FieldTransform):
         maxs: Any = None,
         stats_file: str | os.PathLike[str] | None = None,
         stats: Stats | None = None,
-        channel_axis: int | Mapping[str, int] | None = None,
+        channel_axis: int | str | Mapping[str, int | str] | None = None,
         eps: float = 0.0,
     ) -> None:
         self.input_keys = required("Normalize: input_keys", input_keys)
@@ -73,8 +76,10 @@ class Normalize(FieldTransform):
         else:
             self._scalings = self._from_stats(stats if stats_file is None else Stats.load(stats_file))
         for name in self.input_keys:
-            if not matching(stored_name(name), self._scalings) and not matching(name, self._scalings):
-                self._scaling(name, stats_file)
+            if not matching(short_name(name), self._scalings) and not matching(name, self._scalings):
+                self._scaling(name, (), stats_file)
+        self._named_axes: dict[str, int] = {}
+        """Where a Dataset's fields have a `channel_axis` that was given by name, for `inverse`."""
         self._ready: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def _from_stats(self, stats: Any) -> dict[str, _Scaling]:
@@ -100,12 +105,10 @@ class Normalize(FieldTransform):
             if first is None or second is None:
                 raise self._error(f"{name!r} must be in both {' and '.join(pair)}.")
             axis = channel_axis if axes is None else axes.get(name)
-            scalings[name] = self._of(
-                name, first, second, axis if axis is None else signed_integer("channel_axis", axis)
-            )
+            scalings[name] = self._of(name, first, second, axis if axis is None else axis_or_name("channel_axis", axis))
         return scalings
 
-    def _of(self, name: str, first: Any, second: Any, axis: int | None) -> _Scaling:
+    def _of(self, name: str, first: Any, second: Any, axis: int | str | None) -> _Scaling:
         center, spread = (numbers(f"Normalize: each statistic of {name!r}", value) for value in (first, second))
         if center.shape != spread.shape and 1 not in (center.numel(), spread.numel()):
             raise self._error(f"{name!r} has statistics of shapes {tuple(center.shape)} and {tuple(spread.shape)}.")
@@ -118,38 +121,62 @@ class Normalize(FieldTransform):
             raise self._error(f"channel_axis needs one value a channel, but {name!r} has {tuple(center.shape)}.")
         return _Scaling(center, spread, axis if center.ndim else None)
 
-    def _scaling(self, name: str, place: Any = None) -> _Scaling:
-        parts = name.split("/")
-        for known in (name, stored_name(name), *("/".join(parts[:end]) for end in range(len(parts) - 1, 0, -1))):
+    def _scaling(self, name: str, fields: Collection[str] = (), place: Any = None) -> _Scaling:
+        """The statistics of a field, or else of its short name, unless those belong to another of the `fields`."""
+        parts, short = name.split("/"), name if short_name(name) in fields else short_name(name)
+        for known in (name, short, *("/".join(parts[:end]) for end in range(len(parts) - 1, 0, -1))):
             if known in self._scalings:
                 return self._scalings[known]
         where = f" in {place}" if place else ""
         raise self._error(f"there are no statistics for {name!r}{where}. {choices(name, self._scalings, 'Known')}")
 
-    def _constants(self, data: TensorDict, name: str, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        center, spread, axis = self._scaling(name)
-        if axis is not None:
-            place = self._axis(data, name, value, axis)
-            if value.shape[place] != center.numel():
+    def _other_fields(self, schema: Schema, name: str) -> Collection[str]:
+        info = schema.get(name)
+        return schema if info is not None and info.origin is not None and info.part is None else ()
+
+    def output_schema(self, schema: Schema) -> Schema:
+        for name in self._declared(schema, self.input_keys):
+            if not schema.complete and name not in schema:
+                continue
+            if schema.complete or name in self._scalings or short_name(name) in self._scalings:
+                axis = self._scaling(name, self._other_fields(schema, name)).axis
+                if isinstance(axis, str) and (place := self._declared_axis(schema, name, axis)) is not None:
+                    self._named_axes |= dict.fromkeys([name, short_name(name)], place - len(schema[name].dims))
+        return schema
+
+    def _scaled(self, table: Table, name: str, direction: Callable[..., list[Any]]) -> Column:
+        column = self._floating(name, self._get(table, name))
+        center, spread, axis = self._scaling(name, self._other_fields(table.schema, name))
+        if isinstance(axis, str) and axis not in info_of(table.schema, name).dims:
+            axis = self._named_axes.get(name, axis)
+        place = None if axis is None else self._axis(table, name, column, axis)
+        if place is not None:
+            center, spread = (item.reshape(-1, *[1] * (len(column.shape) - place - 1)) for item in (center, spread))
+
+        def scaled(rows: torch.Tensor) -> torch.Tensor:
+            if place is not None and rows.shape[place + 1] != center.numel():
                 raise self._error(
-                    f"field {name!r} has {value.shape[place]} channels on axis {axis}, but its statistics have "
+                    f"field {name!r} has {rows.shape[place + 1]} channels on axis {axis}, but its statistics have "
                     f"{center.numel()}. Normalize it in the shape that they were computed for."
                 )
-            center, spread = (item.reshape(-1, *[1] * (value.ndim - place - 1)) for item in (center, spread))
+            steps = direction(*self._constants(name, rows, center, spread))
+            return combined(widened(rows), steps, table.memory).to(rows.dtype)
+
+        return mapped(scaled, column, across=varying_axes(center, column) if place is None else [place])
+
+    def _constants(
+        self, name: str, rows: torch.Tensor, center: torch.Tensor, spread: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         # Ragged sizes must not grow the cache, so it is keyed only on the axes along which the statistics vary.
-        sizes = tuple(full for size, full in zip(center.shape[::-1], value.shape[::-1], strict=False) if size > 1)
-        key = (name, value.ndim - data.batch_dims, sizes, center.shape, value.dtype, value.device)
+        sizes = tuple(full for size, full in zip(center.shape[::-1], rows.shape[::-1], strict=False) if size > 1)
+        key = (name, rows.ndim, sizes, center.shape, rows.dtype, rows.device)
         if key not in self._ready:
-            center, spread = (self._lined_up(data, name, value, item, "statistics") for item in (center, spread))
+            center, spread = (self._lined_up(name, rows, item, "statistics") for item in (center, spread))
             self._ready[key] = center, torch.where(spread == 0, 1, spread)
         return self._ready[key]
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        changed = {}
-        for name, value in self._all(data, self.input_keys).items():
-            center, spread = self._constants(data, name, self._floating(name, value))
-            changed[name] = torch.sub(widened(value), center).div_(spread).to(value.dtype)
-        return updated(data, changed)
+    def _apply(self, table: Table) -> None:
+        table.update({name: self._scaled(table, name, _forward) for name in self._names(table, self.input_keys)})
 
     def inverse(self, data: Any, key: Key | None = None) -> Any:
         """Undo the scaling of those keys that a TensorDict has or, with `key`, of one tensor such as a prediction.
@@ -160,21 +187,25 @@ class Normalize(FieldTransform):
             if key is None and len(self.input_keys) > 1:
                 raise self._error(f"say which field the tensor is, as in inverse(tensor, {self.input_keys[0]!r}).")
             name = self.input_keys[0] if key is None else name_of(plain(key))
-            if not any(matching(stored_name(known), [stored_name(name)]) for known in self.input_keys):
+            if not any(matching(short_name(known), [short_name(name)]) for known in self.input_keys):
                 raise self._error(f"{name!r} is not normalized. {choices(name, self.input_keys, 'Keys')}")
-            if (axis := self._scaling(name).axis) is not None and axis >= 0:
+            if isinstance(axis := self._scaling(name).axis, int) and axis >= 0:
                 raise self._error("a bare tensor may have a batch axis or not. Count channel_axis from the end.")
-            return self._restored(TensorDict(), name, data)
+            return self._scaled(Table({name: Stacked(data[None])}, 1, None), name, _backward).samples()[0]
         if key is not None:
             raise self._error("inverse takes a key only with a bare tensor.")
-        fields = self._fields(data)
-        present = [name for name in self.input_keys if matching(name, fields)]
-        chosen = self._all(data, present or self.input_keys)
-        return updated(data, {name: self._restored(data, name, value) for name, value in chosen.items()})
-
-    def _restored(self, data: TensorDict, name: str, value: torch.Tensor) -> torch.Tensor:
-        center, spread = self._constants(data, name, self._floating(name, value))
-        return torch.mul(widened(value), spread).add_(center).to(value.dtype)
+        table = self._table(data)
+        names = self._names(table, [key for key in self.input_keys if matching(key, table.columns)] or self.input_keys)
+        table.update({name: self._scaled(table, name, _backward) for name in names})
+        return table.result()[0]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_ready": {}}  # Worker processes must not get tensors that are on a GPU.
+
+
+def _forward(center: torch.Tensor, spread: torch.Tensor) -> list[Any]:
+    return [(torch.sub, center), (torch.div, spread)]
+
+
+def _backward(center: torch.Tensor, spread: torch.Tensor) -> list[Any]:
+    return [(torch.mul, spread), (torch.add, center)]

@@ -1,19 +1,23 @@
 """Transforms that pick, measure and make points. A field's points lie along its first axis."""
 
+import itertools
 import math
-from abc import abstractmethod
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
+from datapipe.base.columns import Column, Joined, Listed, Stacked
 from datapipe.base.errors import DataError, listing
-from datapipe.base.field_names import Key, name_of, names_of, optional_name, required, stored_name
+from datapipe.base.field_names import Key, name_of, names_of, optional_name, required, short_name
 from datapipe.base.limits import check_decoded_size
 from datapipe.base.options import flag, integer, one_of, plain
+from datapipe.base.schema import FieldInfo, Schema, derived, info_of, on_new_points, on_same_points, resized
 from datapipe.selection.subsampling import uniform_rows
-from datapipe.transforms.common import FieldTransform, numbers, updated, widened
+from datapipe.transforms.common import FieldTransform, numbers, widened
+from datapipe.transforms.narrow import combined
+from datapipe.transforms.table import Table
 
 Fields = dict[str, torch.Tensor]
 
@@ -25,31 +29,32 @@ def _box(owner: str, bbox_min: Any, bbox_max: Any) -> tuple[torch.Tensor, torch.
     return low, high
 
 
+def _with_rows(schema: Schema, infos: dict[str, FieldInfo], rows: int | None) -> Schema:
+    """With these fields cut down to the same `rows` of their points."""
+    schema = schema.with_fields({name: resized(info, 0, rows) for name, info in infos.items() if name in schema})
+    return on_new_points(schema, list(infos))
+
+
 class _PerSample(FieldTransform):
     """Works on one sample's points at a time, also in a batch."""
 
-    _why_unequal = "Pad the points to one number first."
+    mask_key: str | None = None
 
-    @abstractmethod
-    def _sample(self, sample: TensorDict, rng: Any) -> Fields:
-        """The fields to set."""
+    def _samples(self, table: Table, names: Iterable[str | None], masked: bool = False) -> list[Fields]:
+        """These fields of each sample, without a collator's padding. `masked` says that `mask_key` hides it anyway."""
+        columns = {name: self._loose(table, name) for name in names if name is not None}
+        for name, column in () if masked else columns.items():
+            self._unpadded(name, column)
+        views = {name: column.samples() for name, column in columns.items()}
+        samples = [{name: values[row] for name, values in views.items()} for row in range(table.size)]
+        if masked and table.grouping and table.grouping.describes(mask := self.mask_key or ""):
+            for sample in samples:
+                sample[mask] = sample[mask][: len(next(iter(sample.values())))]
+        return samples
 
-    def _generators(self, data: TensorDict) -> list[Any]:
-        return [None] * (data.batch_size[0] if data.batch_dims else 1)
-
-    def _takes_padding(self) -> bool:
-        return False
-
-    def __call__(self, data: TensorDict) -> TensorDict:
-        self._refuse_ragged(data, "it can't tell one sample's points from the rest", padded=not self._takes_padding())
-        generators = self._generators(data)
-        if not data.batch_dims:
-            return updated(data, self._sample(data, generators[0]))
-        results = [self._sample(sample, rng) for sample, rng in zip(data.unbind(0), generators, strict=True)]
-        for name in results[0]:
-            if len(sizes := dict.fromkeys(tuple(result[name].shape) for result in results)) > 1:
-                raise self._error(f"{name!r} comes out in several shapes ({listing(sizes, 4)}). {self._why_unequal}")
-        return updated(data, {name: torch.stack([result[name] for result in results]) for name in results[0]})
+    def _set(self, table: Table, results: list[Fields], rows_of: Callable[[str], Column | None]) -> None:
+        """Add each sample's results. `rows_of(name)` is the column on whose points a result lies."""
+        table.update({name: Listed([result[name] for result in results], rows_of(name)) for name in results[0]})
 
     def _length(self, fields: Fields) -> int:
         if len({value.shape[:1] for value in fields.values()}) > 1 or not all(v.ndim for v in fields.values()):
@@ -57,14 +62,14 @@ class _PerSample(FieldTransform):
             raise self._error(f"the fields must have the same points along their first axis ({found}).")
         return len(next(iter(fields.values())))
 
-    def _coordinates(self, sample: TensorDict, name: str) -> torch.Tensor:
-        points = self._floating(name, self._get(sample, name))
+    def _coordinates(self, sample: Fields, name: str) -> torch.Tensor:
+        points = self._floating(name, sample[name])
         if points.ndim != 2:
             raise self._error(f"field {name!r} has shape {tuple(points.shape)}, not (points, dimensions).")
         return points
 
-    def _column(self, sample: TensorDict, name: str, total: int) -> torch.Tensor:
-        value = self._get(sample, name)
+    def _column(self, sample: Fields, name: str, total: int) -> torch.Tensor:
+        value = sample[name]
         if value.shape not in ((total,), (total, 1)):
             raise self._error(f"field {name!r} has shape {tuple(value.shape)}, not one value for {total} points.")
         return value.reshape(total)
@@ -91,13 +96,23 @@ class SubsamplePoints(_PerSample):
         self.algorithm = one_of("SubsamplePoints: algorithm", algorithm, ("uniform", "poisson_fixed"))
         self.if_short = one_of("SubsamplePoints: if_short", if_short, ("error", "keep"))
 
-    def _generators(self, data: TensorDict) -> list[Any]:
-        return self.rngs(data)
+    def output_schema(self, schema: Schema) -> Schema:
+        if self.weights_key is not None:
+            self._declared_field(schema, self.weights_key)
+        infos = self._declared(schema, self.input_keys)
+        return _with_rows(schema, infos, self.n_points if self.if_short == "error" else None)
 
-    def _sample(self, sample: TensorDict, rng: Any) -> Fields:
-        fields = self._all(sample, self.input_keys)
-        if windowed := [name for name in fields if stored_name(name) in self.input_keys and stored_name(name) != name]:
-            raise self._error(f"{windowed[0]!r} has time on its first axis. Use the reader's coordinated_subsampling.")
+    def _apply(self, table: Table) -> None:
+        names = self._names(table, self.input_keys)
+        for name in names:
+            info = info_of(table.schema, name)
+            if short_name(name) in self.input_keys and short_name(name) != name and (info.part or not info.origin):
+                raise self._error(f"{name!r} has time on its first axis. Use the reader's coordinated_subsampling.")
+        pairs = zip(self._samples(table, [*names, self.weights_key]), self._sample_rngs(table.size), strict=True)
+        self._set(table, [self._sample(sample, names, rng) for sample, rng in pairs], table.columns.get)
+
+    def _sample(self, sample: Fields, names: list[str], rng: np.random.Generator) -> Fields:
+        fields = {name: sample[name] for name in names}
         total = self._length(fields)
         if total < self.n_points and self.if_short == "error":
             raise self._error(
@@ -105,7 +120,7 @@ class SubsamplePoints(_PerSample):
                 'Lower n_points, or pass if_short="keep".'
             )
         if total <= self.n_points:
-            return {}
+            return fields
         if self.weights_key is None:
             rows = uniform_rows(total, self.n_points, int.from_bytes(rng.bytes(8), "little"))
         else:
@@ -131,8 +146,6 @@ class BoundingBoxFilter(_PerSample):
     With `mask_key` no row goes: that field says which are inside, so the samples of a batch keep one size.
     """
 
-    _why_unequal = "Pass mask_key, or move it from batch_transforms to transforms and use PadCollator."
-
     def __init__(
         self, input_keys: Any, bbox_min: Any, bbox_max: Any, *, dependent_keys: Any = None, mask_key: Key | None = None
     ) -> None:
@@ -145,17 +158,31 @@ class BoundingBoxFilter(_PerSample):
         if self.dependent_keys and self.mask_key:
             raise self._error("with mask_key no rows are dropped, so leave dependent_keys out.")
 
-    def _sample(self, sample: TensorDict, rng: Any) -> Fields:
+    def output_schema(self, schema: Schema) -> Schema:
+        for name in self.input_keys:
+            points = self._declared_field(schema, name)
+            if self.mask_key is not None:
+                inside = FieldInfo(dtype=torch.bool, shape=(points.shape or (None,))[:1], dims=points.dims[:1])
+                return derived(schema, self.mask_key, inside, name)
+            schema = _with_rows(schema, {name: points} | self._declared(schema, self.dependent_keys), None)
+        return schema
+
+    def _apply(self, table: Table) -> None:
+        dependent = self._names(table, self.dependent_keys)
+        results = [self._sample(sample, dependent) for sample in self._samples(table, [*self.input_keys, *dependent])]
+        self._set(table, results, lambda name: table.columns[self.input_keys[0] if self.mask_key else name])
+
+    def _sample(self, sample: Fields, dependent: list[str]) -> Fields:
         changed: Fields = {}
         for name in self.input_keys:
             points = self._coordinates(sample, name)
             if points.shape[1] != len(self.bbox_min):
                 raise self._error(f"{name!r} has {points.shape[1]} dimensions, but the box has {len(self.bbox_min)}.")
-            low, high = (self._lined_up(sample, name, points, end, "a box") for end in (self.bbox_min, self.bbox_max))
+            low, high = (self._lined_up(name, points[None], end, "a box") for end in (self.bbox_min, self.bbox_max))
             inside = ((points > low) & (points < high)).all(-1)
             if self.mask_key is not None:
                 return {self.mask_key: inside}
-            fields = {name: points} | self._all(sample, self.dependent_keys)
+            fields = {name: points} | {key: sample[key] for key in dependent}
             self._length(fields)
             rows = inside.nonzero()[:, 0]
             changed |= {key: value[rows] for key, value in fields.items()}
@@ -171,20 +198,31 @@ class CenterOfMass(_PerSample):
         self.coords_key, self.output_key = name_of(coords_key), name_of(output_key)
         self.areas_key, self.mask_key = optional_name(areas_key), optional_name(mask_key)
 
-    def _takes_padding(self) -> bool:
-        return self.mask_key is not None
+    def output_schema(self, schema: Schema) -> Schema:
+        points, *_ = [self._declared_field(schema, key) for key in self._keys if key is not None]
+        shape, dims = (points.shape or (None,))[-1:], points.dims[-1:]
+        center = FieldInfo(dtype=points.dtype, shape=shape, dims=dims, labels=points.labels)
+        return on_new_points(schema, [self.output_key]).with_fields({self.output_key: center})
 
-    def _sample(self, sample: TensorDict, rng: Any) -> Fields:
+    @property
+    def _keys(self) -> list[str | None]:
+        return [self.coords_key, self.areas_key, self.mask_key]
+
+    def _apply(self, table: Table) -> None:
+        samples = self._samples(table, self._keys, self.mask_key is not None)
+        self._set(table, [self._sample(sample) for sample in samples], lambda _: None)
+
+    def _sample(self, sample: Fields) -> Fields:
         stored = self._coordinates(sample, self.coords_key)
-        points = widened(stored)
-        weights = self._column(sample, self.areas_key, len(points)) if self.areas_key else points.new_ones(len(points))
-        weights = weights.to(points.dtype)
+        points = widened(stored).contiguous()
+        weights = self._column(sample, self.areas_key, len(points)).to(points.dtype) if self.areas_key else None
         if self.mask_key is not None:
             real = self._column(sample, self.mask_key, len(points)).bool()
-            points, weights = points[real], weights[real]
-        if not (total := weights.sum()) > 0:
+            points, weights = points[real], None if weights is None else weights[real]
+        if not (total := points.new_tensor(len(points)) if weights is None else weights.sum()) > 0:
             raise self._error(f"the {len(points)} points of {self.coords_key!r} have a total weight of {total}.")
-        return {self.output_key: (points * (weights / total)[:, None]).sum(0).to(stored.dtype)}
+        shares = total.reciprocal().expand(points.shape[1]) if weights is None else (weights / total)[:, None]
+        return {self.output_key: combined(points, [(torch.mul, shares)], None).sum(0).to(stored.dtype)}
 
 
 class KNearestNeighbors(_PerSample):
@@ -212,14 +250,50 @@ class KNearestNeighbors(_PerSample):
         self.extract_keys = () if extract_keys is None else names_of(extract_keys)
         self.mask_key = optional_name(mask_key)
 
-    def _takes_padding(self) -> bool:
-        return self.mask_key is not None
+    def _output_for(self, name: str) -> str:
+        group, slash, last = name.rpartition("/")
+        return f"{group}{slash}{self.output_prefix}_{last}"
 
-    def _sample(self, sample: TensorDict, rng: Any) -> Fields:
+    def output_schema(self, schema: Schema) -> Schema:
+        points, queries = (self._declared_field(schema, key) for key in (self.points_key, self.queries_key))
+        if self.mask_key is not None:
+            self._declared_field(schema, self.mask_key)
+        extracted = self._declared(schema, self.extract_keys)
+        rows = FieldInfo(
+            shape=((queries.shape or (None,))[0], self.k - self.drop_first_neighbor),
+            dims=((queries.dims or (None,))[0], None),
+            mask=queries.mask,
+        )
+
+        def gathered(info: FieldInfo) -> FieldInfo:
+            if not info.shape or not rows.shape:
+                return FieldInfo(dtype=info.dtype, mask=rows.mask)
+            return rows.replace(dtype=info.dtype, shape=rows.shape + info.shape[1:], dims=rows.dims + info.dims[1:])
+
+        found = {
+            f"{self.output_prefix}_indices": rows.replace(dtype=torch.int64, indexes=self.points_key),
+            f"{self.output_prefix}_distances": rows.replace(dtype=points.dtype),
+            f"{self.output_prefix}_coords": gathered(points),
+        }
+        schema = on_same_points(schema.with_fields({self.points_key: points}), [self.points_key, *extracted])
+        for name, info in (found | {self._output_for(key): gathered(i) for key, i in extracted.items()}).items():
+            schema = derived(schema, name, info, self.queries_key)
+        return schema
+
+    def _apply(self, table: Table) -> None:
+        extracted = self._names(table, self.extract_keys)
+        names = [self.points_key, self.queries_key, self.mask_key, *extracted]
+        results = [self._sample(sample, extracted) for sample in self._samples(table, names, self.mask_key is not None)]
+        if table.collated and isinstance(points := table.columns[self.points_key], Joined):
+            for result, start in zip(results, itertools.accumulate([0, *points.known_counts]), strict=False):
+                result[f"{self.output_prefix}_indices"] += start
+        self._set(table, results, lambda _: table.columns[self.queries_key])
+
+    def _sample(self, sample: Fields, names: list[str]) -> Fields:
         from scipy.spatial import KDTree
 
         points, queries = self._coordinates(sample, self.points_key), self._coordinates(sample, self.queries_key)
-        extracted = self._all(sample, self.extract_keys)
+        extracted = {name: sample[name] for name in names}
         rows = np.arange(self._length({self.points_key: points} | extracted))
         if self.mask_key is not None:
             rows = rows[self._column(sample, self.mask_key, len(rows)).bool().cpu().numpy()]
@@ -239,8 +313,7 @@ class KNearestNeighbors(_PerSample):
             f"{prefix}_coords": points[index],
         }
         for name, value in extracted.items():
-            group, slash, last = name.rpartition("/")
-            if (output := f"{group}{slash}{prefix}_{last}") in found and name != self.points_key:
+            if (output := self._output_for(name)) in found and name != self.points_key:
                 raise self._error(f"the neighbours' {name!r} would replace {output!r}. Rename the field first.")
             found[output] = value[index]
         return found
@@ -265,8 +338,9 @@ class CreateGrid(FieldTransform):
         lines = [torch.linspace(low, high, size, dtype=torch.float64).float() for low, high, size in ends]
         self._grid = torch.stack(torch.meshgrid(*lines, indexing="ij"), -1).flatten(0, -2)
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        self._refuse_ragged(data, "there is no batch axis to repeat the grid along", padded=False)
-        devices = (value.device for value in self._fields(data).values() if isinstance(value, torch.Tensor))
-        grid = self._grid.to(data.device or next(devices, "cpu"))
-        return updated(data, {self.output_key: grid.repeat(*data.batch_size, 1, 1)})
+    def output_schema(self, schema: Schema) -> Schema:
+        grid = FieldInfo(dtype=torch.float32, shape=tuple(self._grid.shape))
+        return on_new_points(schema, [self.output_key]).with_fields({self.output_key: grid})
+
+    def _apply(self, table: Table) -> None:
+        table.update({self.output_key: Stacked(self._grid.to(table.device).repeat(table.size, 1, 1))})

@@ -1,5 +1,6 @@
 """Random rotations and reflections, which turn the fields along with the geometry."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -7,24 +8,29 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
+from datapipe.base.batch import Columns
+from datapipe.base.columns import Column, Listed, Stacked, mapped
 from datapipe.base.errors import listing
 from datapipe.base.field_names import Key, by_name, expanded, flatten, name_of, names_of, optional_name
-from datapipe.base.options import integer, plain, signed_integer
-from datapipe.transforms.common import FieldTransform, numbers, updated, widened
+from datapipe.base.memory import Memory
+from datapipe.base.options import axis_or_name, integer, plain, signed_integer
+from datapipe.base.schema import FieldInfo, Schema, info_of, on_new_points
+from datapipe.transforms.common import FieldTransform, numbers, widened
+from datapipe.transforms.narrow import combined, rotated
+from datapipe.transforms.table import Table
 
 
 class _Symmetry(FieldTransform):
     """Applies one orthogonal matrix to each sample. A kind of field is named as the option that lists it."""
 
-    def __init__(self, kinds: dict[str, Any], center: Any, component_axis: int, output_key: Key | None) -> None:
+    def __init__(self, kinds: dict[str, Any], center: Any, component_axis: int | str, output_key: Key | None) -> None:
         self.fields: list[tuple[str, str, list[int] | None]] = [
             (kind, name, channels) for kind, given in kinds.items() for name, channels in self._entries(kind, given)
         ]
         self.center = None if center is None else numbers(f"{type(self).__name__}: center", center).flatten()
         self.component_axis, self.output_key = (
-            signed_integer("component_axis", component_axis),
+            axis_or_name("component_axis", component_axis),
             optional_name(output_key),
         )
 
@@ -43,17 +49,30 @@ class _Symmetry(FieldTransform):
         """One sample's matrix."""
 
     @abstractmethod
-    def _turn(self, value: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+    def _turn(self, value: torch.Tensor, matrices: torch.Tensor, memory: Memory | None = None) -> torch.Tensor:
         """Apply each sample's matrix to the last axis of a batch."""
 
-    def _turned(self, data: TensorDict, least: int) -> tuple[dict[str, torch.Tensor], np.ndarray]:
-        """The changed fields and the matrices, both with a batch axis. There are at least `least` dimensions."""
-        self._refuse_ragged(data, "each sample's rows can't be turned apart from the rest", padded=False)
-        fields, parts, used = self._fields(data), [], dict[str, set[int]]()
+    def output_schema(self, schema: Schema) -> Schema:
+        size = None
         for kind, key, channels in self.fields:
-            for name in expanded([key], fields, f"{type(self).__name__}: in {kind}, key"):
-                axis, size = self._components(data, kind, name, self._floating(name, fields[name]), channels)
-                taken = set(channels or range(fields[name].shape[axis] if axis is not None else 1))
+            for name, info in self._declared(schema, [key], f"in {kind}, key").items():
+                if kind != "pseudoscalars" or channels:
+                    axis = self._declared_axis(schema, name, self.component_axis)
+                    if kind in ("points", "vectors", "pseudovectors") and axis is not None:
+                        size = len(channels) if channels else (info.shape or ())[axis]
+        if self.output_key is None:
+            return schema
+        matrix = FieldInfo(dtype=torch.float32, shape=(size, size))
+        return on_new_points(schema, [self.output_key]).with_fields({self.output_key: matrix})
+
+    def _turned(self, table: Table, least: int) -> tuple[Columns, np.ndarray]:
+        """The changed fields, and each sample's matrix. There are at least `least` dimensions."""
+        parts, used = [], dict[str, set[int]]()
+        for kind, key, channels in self.fields:
+            for name in self._names(table, [key], f"in {kind}, key"):
+                column = self._floating(name, self._get(table, name))
+                axis, size = self._components(table, kind, name, column, channels)
+                taken = set(channels or range(column.shape[axis] if axis is not None else 1))
                 if taken & used.setdefault(name, set()):
                     raise self._error(f"field {name!r} is listed twice, so it would be turned twice.")
                 used[name] |= taken
@@ -67,42 +86,52 @@ class _Symmetry(FieldTransform):
             )
         if self.center is not None and len(self.center) != dimensions:
             raise self._error(f"center has {len(self.center)} coordinates, but the fields have {dimensions}.")
-        matrices = np.stack([self._draw(rng, dimensions) for rng in self.rngs(data)])
-        changed: dict[str, torch.Tensor] = {}
+        matrices = np.stack([self._draw(rng, dimensions) for rng in self._sample_rngs(table.size)])
+        each = [torch.from_numpy(matrices).to(table.device)]
+        if any(kind.startswith("pseudo") for kind, *_ in parts):
+            each.append(torch.from_numpy(np.sign(np.linalg.det(matrices))).to(table.device))
+        changed: Columns = {}
         for kind, name, channels, axis, _ in parts:
-            value = changed[name] if name in changed else fields[name] if data.batch_dims else fields[name][None]
-            axis = axis if axis is None else axis + 1 - data.batch_dims
-            changed[name] = self._field(kind, value, channels, axis, matrices)
+            across = [] if axis is None else [axis, axis - 1][: 1 + (kind == "tensors")]
+            turn = functools.partial(self._field, table.memory, kind, channels, axis if axis is None else axis + 1)
+            changed[name] = mapped(turn, changed.get(name, table.columns[name]), across=across, each=each)
         return changed, matrices
 
     def _components(
-        self, data: TensorDict, kind: str, name: str, value: torch.Tensor, channels: list[int] | None
+        self, table: Table, kind: str, name: str, column: Column, channels: list[int] | None
     ) -> tuple[int | None, int]:
         """The last axis that holds components, and the number of dimensions that they imply."""
         if kind == "pseudoscalars" and not channels:
             return None, 0
-        axis = self._axis(data, name, value, self.component_axis)
-        if channels and (max(channels) >= value.shape[axis] or len(set(channels)) < len(channels)):
-            raise self._error(f"{name!r} has {value.shape[axis]} channels, so {channels} can't be its components.")
-        size = len(channels) if channels else value.shape[axis]
+        axis, shape = self._axis(table, name, column, self.component_axis), column.shape
+        if channels and (max(channels) >= shape[axis] or len(set(channels)) < len(channels)):
+            raise self._error(f"{name!r} has {shape[axis]} channels, so {channels} can't be its components.")
+        size = len(channels) if channels else shape[axis]
         if kind != "tensors":
             return axis, 0 if kind == "pseudoscalars" else size
         if size in (4, 9):
             return axis, math.isqrt(size)
-        first = axis if self.component_axis >= 0 else axis - 1
-        if channels or first < data.batch_dims or value.shape[first : first + 2] != (size, size):
+        first = axis if isinstance(self.component_axis, str) or self.component_axis >= 0 else axis - 1
+        if channels or first < 0 or shape[first : first + 2] != (size, size):
             raise self._error(
-                f"tensor {name!r} of shape {tuple(value.shape[data.batch_dims :])} needs two component axes of one "
+                f"tensor {name!r} of shape {shape} needs two component axes of one "
                 "length, or one of length 4 or 9. Spell out a symmetric tensor's six with FieldSlice first."
             )
         return first + 1, size
 
     def _field(
-        self, kind: str, value: torch.Tensor, channels: list[int] | None, axis: int | None, matrices: np.ndarray
+        self,
+        memory: Memory | None,
+        kind: str,
+        channels: list[int] | None,
+        axis: int | None,
+        value: torch.Tensor,
+        matrices: torch.Tensor,
+        handedness: Any = None,
     ) -> torch.Tensor:
         moved = value[..., None] if axis is None else value.movedim(axis, -1)
         part = widened(moved[..., channels] if channels else moved)
-        turn = torch.from_numpy(matrices).to(part.device, part.dtype)
+        turn = matrices.to(part.dtype)
         if kind == "points" and self.center is not None:
             center = self.center.to(part.device, part.dtype)
             part = self._turn(part - center, turn).add_(center)
@@ -112,21 +141,20 @@ class _Symmetry(FieldTransform):
             part = self._turn(self._turn(part, turn).transpose(other, -1), turn).transpose(other, -1)
             part = part.flatten(-2) if flat else part
         elif kind != "pseudoscalars":
-            part = self._turn(part, turn)
+            part = self._turn(part, turn, memory)
         if kind.startswith("pseudo"):
-            handedness = torch.from_numpy(np.sign(np.linalg.det(matrices))).to(part.device, part.dtype)
-            part = part * handedness.reshape(-1, *[1] * (part.ndim - 1))
+            part = part * handedness.to(part.dtype).reshape(-1, *[1] * (part.ndim - 1))
         part = part.to(value.dtype)
         if channels:
             moved = moved.clone()
             moved[..., channels] = part
             part = moved
-        return (part[..., 0] if axis is None else part.movedim(-1, axis)).contiguous()
+        return part[..., 0] if axis is None else part.movedim(-1, axis)
 
-    def _result(self, data: TensorDict, changed: dict[str, torch.Tensor], matrices: np.ndarray) -> TensorDict:
+    def _set(self, table: Table, changed: Columns, matrices: np.ndarray) -> None:
         if self.output_key is not None:
-            changed[self.output_key] = torch.from_numpy(matrices).float().to(next(iter(changed.values())).device)
-        return updated(data, changed if data.batch_dims else {name: value[0] for name, value in changed.items()})
+            changed[self.output_key] = Stacked(torch.from_numpy(matrices).float().to(table.device))
+        table.update(changed)
 
 
 class RandomRotate(_Symmetry):
@@ -138,7 +166,7 @@ class RandomRotate(_Symmetry):
         tensors: Rank-2 tensors, with two component axes or flattened to one.
         axis: In 3 dimensions, rotate only about this: "x", "y", "z" or a direction.
         max_degrees: Draw the angle uniformly within this either way. In 3 dimensions with no axis, about a random one.
-        component_axis: The axis of a sample's fields that holds the components.
+        component_axis: The axis or dimension of a sample's fields that holds the components.
         output_key: Where to put the matrix.
     """
 
@@ -154,7 +182,7 @@ class RandomRotate(_Symmetry):
         axis: Any = None,
         max_degrees: float | None = None,
         center: Any = None,
-        component_axis: int = -1,
+        component_axis: int | str = -1,
         output_key: Key | None = None,
     ) -> None:
         kinds = {"points": points, "vectors": vectors, "tensors": tensors, "pseudovectors": pseudovectors}
@@ -170,8 +198,8 @@ class RandomRotate(_Symmetry):
         if self.max_degrees is not None and not 0 <= self.max_degrees <= 180:
             raise self._error(f"max_degrees must be from 0 to 180, not {max_degrees}.")
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        return self._result(data, *self._turned(data, 2 if self.axis is None else 3))
+    def _apply(self, table: Table) -> None:
+        self._set(table, *self._turned(table, 2 if self.axis is None else 3))
 
     def _draw(self, rng: np.random.Generator, dimensions: int) -> np.ndarray:
         angle = math.radians(180 if self.max_degrees is None else self.max_degrees) * rng.uniform(-1, 1)
@@ -185,13 +213,8 @@ class RandomRotate(_Symmetry):
         cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
         return np.eye(3) + math.sin(angle) * cross + (1 - math.cos(angle)) * (cross @ cross)
 
-    def _turn(self, value: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
-        # A matrix product would round by the batch's size, and by autocast and TF32 settings.
-        columns = matrices.reshape(len(value), *[1] * (value.ndim - 2), *matrices.shape[1:]).unbind(-1)
-        result = value[..., :1] * columns[0]
-        for place in range(1, len(columns)):
-            result += value[..., place : place + 1] * columns[place]
-        return result
+    def _turn(self, value: torch.Tensor, matrices: torch.Tensor, memory: Memory | None = None) -> torch.Tensor:
+        return rotated(value, matrices, memory)
 
 
 class RandomFlip(_Symmetry):
@@ -200,7 +223,7 @@ class RandomFlip(_Symmetry):
     Args:
         pseudovectors: Such as vorticity or a magnetic field, which a mirror negates as well as turns.
         pseudoscalars: Such as the vorticity of a 2-D flow, which a mirror negates.
-        grids: For each field on a grid, the axes of the array along which x, y and z run: `{"u": [-2, -1]}`. Their
+        grids: For each field on a grid, the axes or dimensions along which x, y and z run: `{"u": [-2, -1]}`. Their
             order is reversed. None stands for a direction in which the array has no axis.
         faces: Connectivity of shape (cells, corners), or flat triangles. A mirror reverses the winding, to keep
             normals outward.
@@ -221,7 +244,7 @@ class RandomFlip(_Symmetry):
         axes: Any = (0,),
         p: float = 0.5,
         center: Any = None,
-        component_axis: int = -1,
+        component_axis: int | str = -1,
         output_key: Key | None = None,
     ) -> None:
         kinds = {"points": points, "vectors": vectors, "tensors": tensors}
@@ -244,32 +267,41 @@ class RandomFlip(_Symmetry):
         if not (self.fields or self.grids):
             raise self._error("list the fields to flip in points, vectors, tensors or grids.")
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        if self.grids:
-            self._refuse_ragged(data, "reversing an array would move its padding or mix samples")
-        changed, matrices = self._turned(data, self.axes[-1] + 1)
-        fields, flipped = self._fields(data), matrices.diagonal(axis1=1, axis2=2) < 0
+    def output_schema(self, schema: Schema) -> Schema:
+        self._declared(schema, self.faces, "in faces, key")
+        for key, dims in self.grids.items():
+            for name, info in self._declared(schema, [key], "in grids, key").items():
+                axes = [self._declared_axis(schema, name, axis_or_name("grids", d)) for d in dims if d is not None]
+                mirrored = {info.dims[axis] for axis in axes if axis is not None}
+                if mirrored & info.labels.keys():
+                    labels = {dim: values for dim, values in info.labels.items() if dim not in mirrored}
+                    schema = schema.with_fields({name: info.replace(labels=labels)})
+        return super().output_schema(schema)
 
-        def rows(name: str) -> Any:
-            return changed[name] if name in changed else fields[name] if data.batch_dims else fields[name][None]
-
-        for name, key in expanded(self.grids, fields, "RandomFlip: in grids, key").items():
+    def _apply(self, table: Table) -> None:
+        changed, matrices = self._turned(table, self.axes[-1] + 1)
+        flipped = matrices.diagonal(axis1=1, axis2=2) < 0
+        for name, key in expanded(self.grids, table.columns, "RandomFlip: in grids, key").items():
+            column = self._unpadded(name, changed.get(name) or self._loose(table, name))
             dims: list[Any] = [
-                dim
-                if dim is None
-                else self._axis(data, name, fields[name], signed_integer("grids", dim)) - data.batch_dims
+                dim if dim is None else self._axis(table, name, column, axis_or_name("grids", dim))
                 for dim in self.grids[key]
             ]
             chosen = [[dims[axis] for axis in self.axes if flips[axis] and dims[axis] is not None] for flips in flipped]
-            changed[name] = torch.stack([_reversed(row, own) for row, own in zip(rows(name), chosen, strict=True)])
-        for name in expanded(self.faces, fields, "RandomFlip: in faces, key"):
-            # VTKReader's flat connectivity has cells of any size. PadCollator pads their sizes with 0.
-            sizes = fields.get(name.removesuffix("connectivity") + "cell_sizes")
-            if sizes is not None and bool(((sizes != 3) & (sizes != 0)).any()):
-                raise self._error(f"{name!r} is flat and not all triangles. Read it with cells=True, or triangulate.")
-            mirrored = zip(rows(name), flipped.sum(1) % 2, strict=True)
-            changed[name] = torch.stack([self._rewound(name, row, bool(odd)) for row, odd in mirrored])
-        return self._result(data, changed, matrices)
+            changed[name] = Listed(list(map(_reversed, column.samples(), chosen)), column)
+        for name in self._names(table, self.faces, "in faces, key"):
+            self._check_triangles(table, name)
+            column = changed.get(name) or self._loose(table, name)
+            mirrored = zip(column.samples(), flipped.sum(1) % 2, strict=True)
+            changed[name] = Listed([self._rewound(name, faces, bool(odd)) for faces, odd in mirrored], column)
+        self._set(table, changed, matrices)
+
+    def _check_triangles(self, table: Table, name: str) -> None:
+        """Flat connectivity may have cells of any size. Where no schema says which field has them, try VTK's name."""
+        sizes = table.columns.get(info_of(table.schema, name).sizes or name.removesuffix("connectivity") + "cell_sizes")
+        # PadCollator pads the sizes with 0.
+        if sizes is not None and any(bool(((own != 3) & (own != 0)).any()) for own in sizes.samples()):
+            raise self._error(f"{name!r} is flat and not all triangles. Read it with cells=True, or triangulate.")
 
     def _rewound(self, name: str, faces: torch.Tensor, mirrored: bool) -> torch.Tensor:
         if faces.ndim != 2 and (faces.ndim != 1 or len(faces) % 3):
@@ -287,8 +319,9 @@ class RandomFlip(_Symmetry):
         signs[self.axes] = np.where(rng.random(len(self.axes)) < self.p, -1, 1)
         return np.diag(signs)
 
-    def _turn(self, value: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
-        return value * matrices.diagonal(dim1=1, dim2=2).reshape(len(value), *[1] * (value.ndim - 2), -1)
+    def _turn(self, value: torch.Tensor, matrices: torch.Tensor, memory: Memory | None = None) -> torch.Tensor:
+        signs = matrices.diagonal(dim1=1, dim2=2).reshape(len(value), *[1] * (value.ndim - 2), -1)
+        return combined(value, [(torch.mul, signs)], memory)
 
 
 def _reversed(value: torch.Tensor, axes: list[int]) -> torch.Tensor:

@@ -1,17 +1,21 @@
 """Transforms that change each value of a field and keep its shape."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
+from datapipe.base.columns import Column, Listed, Packed, Padded, mapped
 from datapipe.base.errors import choices
 from datapipe.base.field_names import by_name, name_of, required
 from datapipe.base.memory import dtype_name
-from datapipe.base.options import flag, plain, signed_integer
-from datapipe.transforms.common import FieldTransform, numbers, updated, widened
+from datapipe.base.options import axis_or_name, flag, plain
+from datapipe.base.schema import Schema
+from datapipe.transforms.common import FieldTransform, numbers, varying_axes, widened
+from datapipe.transforms.narrow import combined
+from datapipe.transforms.table import Table
 
 
 class Cast(FieldTransform):
@@ -33,12 +37,17 @@ class Cast(FieldTransform):
         if self.input_keys is None and not self.dtype.is_floating_point:
             raise self._error(f"list the fields that are to become {name} in input_keys.")
 
-    def __call__(self, data: TensorDict) -> TensorDict:
+    def output_schema(self, schema: Schema) -> Schema:
         if self.input_keys is None:
-            fields = {k: v for k, v in self._fields(data).items() if torch.is_tensor(v) and v.is_floating_point()}
+            fields = {name: info for name, info in schema.items() if info.dtype and info.dtype.is_floating_point}
         else:
-            fields = self._all(data, self.input_keys)
-        return updated(data, {name: self._cast(name, value) for name, value in fields.items()})
+            fields = self._declared(schema, self.input_keys)
+        return schema.with_fields({name: info.replace(dtype=self.dtype) for name, info in fields.items()})
+
+    def _apply(self, table: Table) -> None:
+        names = self.input_keys or [k for k, c in table.columns.items() if c.dtype and c.dtype.is_floating_point]
+        columns = {name: column for name, column in self._all(table, names).items() if column.dtype != self.dtype}
+        table.update({name: mapped(functools.partial(self._cast, name), column) for name, column in columns.items()})
 
     def _cast(self, name: str, value: torch.Tensor) -> torch.Tensor:
         if value.is_complex() and not self.dtype.is_complex:
@@ -74,19 +83,40 @@ class AddNoise(FieldTransform):
             raise self._error(f"std must be 0 or more, not {std!r}.")
         self.std = {name: value.tolist() for name, value in self._stds.items()}
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        self._refuse_ragged(data, "a sample's noise would depend on the other samples")
-        generators, changed = self.rngs(data), {}
+    def output_schema(self, schema: Schema) -> Schema:
+        for name in self.input_keys:
+            self._declared_field(schema, name)
+        return schema
+
+    def _apply(self, table: Table) -> None:
+        generators = self._sample_rngs(table.size)
         for name, std in self._stds.items():
-            value = self._floating(name, self._get(data, name))
-            dtype = np.float64 if value.dtype == torch.float64 else np.float32
-            drawn = np.empty(value.shape, dtype)
-            for generator, row in zip(generators, drawn.reshape(len(generators), -1), strict=True):
-                generator.standard_normal(dtype=dtype, out=row)
-            noise = torch.from_numpy(drawn).to(value.device)
-            # A fused multiply-add could round differently in a vector loop and in its tail, so the steps stay apart.
-            changed[name] = noise.mul_(self._lined_up(data, name, value, std, "a std")).add_(value).to(value.dtype)
-        return updated(data, changed)
+            column = self._unpadded(name, self._floating(name, self._get(table, name)))
+            add = functools.partial(self._noisy, name, std)
+            table.update({name: mapped(add, column, _noise(column, generators), across=varying_axes(std, column))})
+
+    def _noisy(self, name: str, std: torch.Tensor, rows: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+        # A fused multiply-add could round differently in a vector loop and in its tail, so the steps stay apart.
+        return noise.to(rows.device).mul_(self._lined_up(name, rows, std, "a std")).add_(rows).to(rows.dtype)
+
+
+def _noise(column: Column, generators: list[np.random.Generator]) -> Column:
+    """Standard normal draws on the host, laid out like `column`. Padding gets none."""
+    dtype = torch.float64 if column.dtype == torch.float64 else torch.float32
+    noise: Column
+    if isinstance(column, Packed):
+        noise = column.holding(
+            (torch.zeros if isinstance(column, Padded) else torch.empty)(column.values.shape, dtype=dtype)
+        )
+    else:
+        noise = Listed([torch.empty(value.shape, dtype=dtype) for value in column.samples()])
+    for generator, sample in zip(generators, noise.samples(), strict=True):
+        out = sample.numpy()
+        if out.flags.c_contiguous:
+            generator.standard_normal(dtype=out.dtype, out=out.reshape(-1))
+        else:
+            out[...] = generator.standard_normal(out.shape, out.dtype)
+    return noise
 
 
 class _Arithmetic(FieldTransform):
@@ -97,16 +127,24 @@ class _Arithmetic(FieldTransform):
         named = isinstance(given, str) or (isinstance(given, tuple) and all(isinstance(part, str) for part in given))
         return name_of(given) if named else numbers(f"{type(self).__name__}: {option}", given)
 
-    def _combined(self, data: TensorDict, keys: Any, operand: str | torch.Tensor, operation: Any) -> TensorDict:
-        named = isinstance(operand, str)
-        if named:
-            self._refuse_ragged(data, f"the rows don't line up with each sample's {operand!r}", padded=False)
-        other = self._get(data, operand) if isinstance(operand, str) else operand
-        what, changed = repr(operand) if named else "a constant", {}
-        for name, value in self._all(data, keys).items():
-            lined_up = self._lined_up(data, name, self._floating(name, value), other, what, batched=named)
-            changed[name] = operation(widened(value), lined_up).to(value.dtype)
-        return updated(data, changed)
+    def _checked(self, schema: Schema, keys: Any, operand: str | torch.Tensor) -> Schema:
+        if isinstance(operand, str):
+            self._declared_field(schema, operand)
+        self._declared(schema, keys)
+        return schema
+
+    def _combine(self, table: Table, keys: Any, operand: str | torch.Tensor, operation: Any) -> None:
+        def applied(name: str, rows: torch.Tensor, other: Any = operand) -> torch.Tensor:
+            what = repr(operand) if isinstance(operand, str) else "a constant"
+            other = self._lined_up(name, rows, other, what, batched=isinstance(operand, str))
+            return combined(widened(rows), [(operation, other)], table.memory).to(rows.dtype)
+
+        other, changed = self._get(table, operand) if isinstance(operand, str) else None, {}
+        for name, column in self._all(table, keys).items():
+            across = () if isinstance(operand, str) else varying_axes(operand, column)
+            function = functools.partial(applied, name)
+            changed[name] = mapped(function, self._floating(name, column), across=across, operand=other)
+        table.update(changed)
 
 
 class Translate(_Arithmetic):
@@ -119,9 +157,11 @@ class Translate(_Arithmetic):
         self.center_key_or_value = self._operand("center_key_or_value", center_key_or_value)
         self.subtract = flag("subtract", subtract)
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        operation = torch.sub if self.subtract else torch.add
-        return self._combined(data, self.input_keys, self.center_key_or_value, operation)
+    def output_schema(self, schema: Schema) -> Schema:
+        return self._checked(schema, self.input_keys, self.center_key_or_value)
+
+    def _apply(self, table: Table) -> None:
+        self._combine(table, self.input_keys, self.center_key_or_value, torch.sub if self.subtract else torch.add)
 
 
 class Scale(_Arithmetic):
@@ -135,25 +175,42 @@ class Scale(_Arithmetic):
         if self.divide and not isinstance(self.scale, str) and (self.scale == 0).any():
             raise self._error(f"it can't divide by {self.scale.tolist()}, which holds a zero.")
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        return self._combined(data, self.input_keys, self.scale, torch.div if self.divide else torch.mul)
+    def output_schema(self, schema: Schema) -> Schema:
+        return self._checked(schema, self.input_keys, self.scale)
+
+    def _apply(self, table: Table) -> None:
+        self._combine(table, self.input_keys, self.scale, torch.div if self.divide else torch.mul)
 
 
 class NormalizeVectors(FieldTransform):
     """Divide vectors by their length, or by `eps` if that is more. With `eps=0`, only zero vectors stay short."""
 
-    def __init__(self, input_keys: Any, *, dim: int = -1, eps: float = 0.0) -> None:
+    def __init__(self, input_keys: Any, *, dim: int | str = -1, eps: float = 0.0) -> None:
         self.input_keys = required("NormalizeVectors: input_keys", input_keys)
-        self.dim, self.eps = signed_integer("dim", dim), float(numbers("eps", eps))
+        self.dim, self.eps = axis_or_name("dim", dim), float(numbers("eps", eps))
         if self.eps < 0:
             raise self._error(f"eps must be 0 or more, not {eps}.")
 
-    def __call__(self, data: TensorDict) -> TensorDict:
-        changed = {}
-        for name, value in self._all(data, self.input_keys).items():
-            axis = self._axis(data, name, self._floating(name, value), self.dim)
-            # The squares of very small or large components would leave float32's range.
-            largest = widened(value).abs().amax(axis, keepdim=True)
-            length = torch.linalg.vector_norm(value / largest, dim=axis, keepdim=True).mul_(largest)
-            changed[name] = (value / torch.where(largest == 0, 1, length.clamp(min=self.eps))).to(value.dtype)
-        return updated(data, changed)
+    def output_schema(self, schema: Schema) -> Schema:
+        for name in self._declared(schema, self.input_keys):
+            self._declared_axis(schema, name, self.dim)
+        return schema
+
+    def _apply(self, table: Table) -> None:
+        changed: dict[str, Column] = {}
+        for name in self._names(table, self.input_keys):
+            column = self._floating(name, self._loose(table, name))
+            axis = self._axis(table, name, column, self.dim)
+            if table.collated:
+                changed[name] = mapped(functools.partial(self._unit, axis + 1), column, across=[axis])
+            else:
+                # A length rounds by where it lies in a tensor, and a sample's bits must not depend on its batch.
+                changed[name] = Listed([self._unit(axis, value) for value in column.samples()])
+        table.update(changed)
+
+    def _unit(self, axis: int, value: torch.Tensor) -> torch.Tensor:
+        value = value.contiguous()
+        # The squares of very small or large components would leave float32's range.
+        largest = widened(value).abs().amax(axis, keepdim=True)
+        length = torch.linalg.vector_norm(value / largest, dim=axis, keepdim=True).mul_(largest)
+        return (value / torch.where(largest == 0, 1, length.clamp(min=self.eps))).to(value.dtype)

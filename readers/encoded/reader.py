@@ -1,15 +1,14 @@
 """What readers of encoded files share: their options, and the step from bytes to samples and batches."""
 
 import numbers
-import threading
-import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from datapipe.base.errors import DataError, ShapeError, listing
+from datapipe.base.batch import Part
+from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import check_field, flatten, names_of
 from datapipe.base.options import integer, one_of, plain, settings
 from datapipe.base.rng import SampleKey
@@ -20,11 +19,11 @@ from datapipe.readers.encoded.images import decode_image
 from datapipe.readers.encoded.media import CLIPS, Clip, decode_audio, decode_video
 from datapipe.selection.crops import Crop
 from datapipe.sources.base import Metadata
-from datapipe.sources.indexed import BatchRequest, Reader
+from datapipe.sources.indexed import Reader
+from datapipe.sources.request import ColumnRequest
 
 _PICTURES = ("image", "video")
 _NATIVE = (*_PICTURES, "audio", "npy", "text", "other")
-_recent = threading.local()
 
 Takes = Callable[[str, str, Header], bool]
 
@@ -113,16 +112,16 @@ class Decoder:
         return Framing(self.colors.get(name, self.color), self.resize, crop)
 
     def sample(
-        self, members: Mapping[str, Member], key: SampleKey, batch: "_Columns | None" = None
+        self, members: Mapping[str, Member], key: SampleKey, memory_for: Callable[[str], Empty] = lambda _: np.empty
     ) -> tuple[dict[str, np.ndarray], Metadata]:
-        """The arrays and the metadata in `members`. Pictures are decoded straight into `batch`."""
+        """The arrays and the metadata in `members`. `memory_for(name)` gives what a picture is decoded into."""
         values: dict[str, np.ndarray] = {}
         metadata: Metadata = {}
         for name, member in members.items():
             kind = self.kind(name, member.extension)
             try:
-                decoded = self._decode(name, member, kind, key, batch.empty(name) if batch else np.empty)
-            except (ImportError, ShapeError):
+                decoded = self._decode(name, member, kind, key, memory_for(name))
+            except ImportError:
                 raise
             except Exception as error:
                 fault = error if isinstance(error, DataError) else undecodable(member.extension, error)
@@ -185,34 +184,6 @@ def _resize(value: Any) -> int | tuple[int, int] | None:
     return integer("resize's height", value[0]), integer("resize's width", value[1])
 
 
-class _Columns:
-    """A batch that is filled a sample at a time. The first sample sets the fields, shapes and dtypes."""
-
-    def __init__(self, request: BatchRequest) -> None:
-        self._request, self._place = request, 0
-        self.arrays: dict[str, np.ndarray] = {}
-
-    def empty(self, name: str) -> Empty:
-        return lambda shape, dtype: self._row(name, shape, dtype)
-
-    def _row(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        if not self._place and name not in self.arrays:
-            self.arrays[name] = self._request.empty((len(self._request.keys), *shape), dtype)
-        column = self.arrays.get(name)
-        if column is None or column.shape[1:] != shape or column.dtype != dtype:
-            raise ShapeError(name)
-        return column[self._place, ...]
-
-    def add(self, values: Mapping[str, np.ndarray]) -> None:
-        for name, value in values.items():
-            row = self._row(name, value.shape, value.dtype)
-            if not np.may_share_memory(row, value):
-                row[...] = value
-        if len(values) != len(self.arrays):
-            raise ShapeError(listing(values))
-        self._place += 1
-
-
 class EncodedReader(Reader):
     """A reader whose samples are encoded files. A format defines `_members`, `_describe` and `_decoder`.
 
@@ -222,8 +193,7 @@ class EncodedReader(Reader):
     thread_safe = True
     _fresh_samples = True
     _decoder: Decoder
-    _ragged = False
-    """Whether samples have been seen not to stack, so that trying again would only read them twice."""
+    _decoded_by_backends = True
 
     @abstractmethod
     def _members(self, indices: Sequence[int]) -> list[dict[str, Member]]:
@@ -261,38 +231,24 @@ class EncodedReader(Reader):
                 names += arrays
             labels = self._labels(key.sample)
             if metadata:
-                self._remember({key.sample: text})
-                text = self._read_keyed_metadata(key)
+                text = self._noted_metadata(key, {(id(self), key.sample): text})
             samples.append(EncodedSample(fields, values | labels, text, [*names, *labels]))
         return samples
 
     def _load_sample(self, index: int) -> dict[str, np.ndarray]:
         values, text = self._decoder.sample(self._members([index])[0], self._current_key)
-        self._remember({index: text})
+        self._sample_notes[id(self), index] = text
         return values | self._labels(index)
 
-    def _load_batch(self, request: BatchRequest) -> dict[str, np.ndarray] | None:
-        if self._ragged:
-            return None
-        batch, texts = _Columns(request), {}
-        try:
-            for key, members in zip(request.keys, self._members(request.indices.tolist()), strict=True):
-                values, texts[key.sample] = self._decoder.sample(members, key, batch)
-                batch.add(values | self._labels(key.sample))
-        except ShapeError:
-            self._ragged = True
-            return None
-        self._remember(texts)
-        return batch.arrays
-
-    def _remember(self, texts: dict[int, Metadata]) -> None:
-        """Metadata is asked for right after a load, on the same thread, and should not cost a second read."""
-        _recent.texts = weakref.ref(self), texts
+    def _load_parts(self, request: ColumnRequest) -> list[Part]:
+        samples, notes = [], self._sample_notes
+        for place, (key, members) in enumerate(zip(request.keys, self._members(request.indices.tolist()), strict=True)):
+            values, notes[id(self), key.sample] = self._decoder.sample(members, key, request.rows_of(place))
+            samples.append(values | self._labels(key.sample))
+        return request.gathered(samples)
 
     def _get_sample_metadata(self, index: int) -> Metadata:
-        recent: Any = getattr(_recent, "texts", (None, {}))
-        owner, texts = recent
-        text = texts.pop(index, None) if owner is not None and owner() is self else None
+        text = self._sample_notes.pop((id(self), index), None)
         if text is None:
             members = self._members([index])[0].items()
             small = {name: member for name, member in members if kind_of(member.extension) not in (*_PICTURES, "audio")}

@@ -1,7 +1,6 @@
 """MosaicML Streaming (MDS) data sets."""
 
 import struct
-import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,29 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from datapipe.base.batch import Part
 from datapipe.base.errors import DataError, describe, listing
 from datapipe.base.field_names import Key, check_field, name_of, names_of
 from datapipe.base.options import check_options
+from datapipe.base.rng import SampleKey
+from datapipe.base.runs import offsets_of, run_holding
 from datapipe.readers.encoded.reader import Decoder
 from datapipe.readers.mds.columns import StoredColumn, encoding_named, split
 from datapipe.readers.mds.shards import INDEX, MDSShard, read_index
 from datapipe.selection.crops import Crop
 from datapipe.sources.base import Metadata
-from datapipe.sources.indexed import BatchRequest, Reader
+from datapipe.sources.indexed import Reader
+from datapipe.sources.request import ColumnRequest
 from datapipe.storage.discovery import find_files, has_marker
 from datapipe.storage.location import Location
 
 _SHARDS_AT_ONCE = 16
-
-
-class _LastRead(threading.local):
-    """The samples that this thread read last. Their tensors and their metadata are asked for in separate calls."""
-
-    def __init__(self) -> None:
-        self.samples: dict[int, dict[str, memoryview]] = {}
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _LastRead, ()
 
 
 class MDSReader(Reader):
@@ -67,11 +60,10 @@ class MDSReader(Reader):
         if not self._stored:
             raise DataError(f"{folders[0]}: {INDEX} lists no samples. Write the data set again.")
         self._remote = any(folder.remote for folder in folders)
-        self._starts = np.cumsum([0, *(shard.samples for shard in self._stored)])
+        self._starts = offsets_of([shard.samples for shard in self._stored])
         self._kinds = _chosen(self._stored, None if fields is None else names_of(fields), folders[0])
         pictures = Decoder({name: {kind} for name, kind in self._kinds.items()}, crop=crop, resize=resize, color=color)
         self._framings = {name: pictures.framing(name) for name, kind in self._kinds.items() if kind == "image"}
-        self._last = _LastRead()
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -82,8 +74,8 @@ class MDSReader(Reader):
             shard.verify()
 
     def _locate(self, index: int) -> tuple[MDSShard, int]:
-        number = int(self._starts.searchsorted(index, "right")) - 1
-        return self._stored[number], index - int(self._starts[number])
+        number, row = run_holding(self._starts, index)
+        return self._stored[number], row
 
     def _fetch(self, indices: Sequence[int]) -> dict[int, dict[str, memoryview]]:
         groups: dict[MDSShard, dict[int, int]] = defaultdict(dict)
@@ -103,15 +95,15 @@ class MDSReader(Reader):
                     samples[index] = split(record, shard.columns)
                 except (ValueError, struct.error) as error:
                     raise _damaged(shard, f"sample {row}", error) from error
-        self._last.samples = samples
+        self._sample_notes[id(self)] = samples  # Their metadata is asked for next.
         return samples
 
-    def _decoded(self, index: int, text: bool) -> dict[str, Any]:
-        stored = self._last.samples.get(index) or self._fetch([index])[index]
+    def _decoded(self, index: int, key: SampleKey, text: bool) -> dict[str, Any]:
+        stored = self._sample_notes.get(id(self), {}).get(index) or self._fetch([index])[index]
         (shard, row), values = self._locate(index), {}
         for name, encoding, _ in shard.columns:
             if name in self._kinds and (self._kinds[name] == "text") == text and (found := encoding_named(encoding)):
-                framing = (self._framings[name], self._current_key) if name in self._framings else ()
+                framing = (self._framings[name], key) if name in self._framings else ()
                 try:
                     values[name] = found.decode(stored[name], *framing)
                 except DataError as error:
@@ -121,21 +113,11 @@ class MDSReader(Reader):
         return values
 
     def _load_sample(self, index: int) -> dict[str, np.ndarray]:
-        return self._decoded(index, text=False)
+        return self._decoded(index, self._current_key, text=False)
 
-    def _load_batch(self, request: BatchRequest) -> dict[str, np.ndarray] | None:
-        indices = request.indices.tolist()
-        self._fetch(indices)
-        if self._framings:
-            return None  # Images that turned out not to stack would be decoded twice.
-        samples = [self._decoded(index, text=False) for index in indices]
-        columns = {name: [sample[name] for sample in samples] for name in samples[0]}
-        if any(len({(value.shape, value.dtype) for value in values}) > 1 for values in columns.values()):
-            return None
-        return {
-            name: np.stack(values, out=request.empty((len(values), *values[0].shape), values[0].dtype))
-            for name, values in columns.items()
-        }
+    def _load_parts(self, request: ColumnRequest) -> list[Part]:
+        self._fetch(request.indices.tolist())
+        return request.gathered([self._decoded(key.sample, key, text=False) for key in request.keys])
 
     def _get_field_names(self) -> list[str]:
         if self._subsampling_groups or type(self)._load_sample is not MDSReader._load_sample:
@@ -144,7 +126,7 @@ class MDSReader(Reader):
 
     def _get_sample_metadata(self, index: int) -> Metadata:
         shard, row = self._locate(index)
-        text = self._decoded(index, text=True) if "text" in self._kinds.values() else {}
+        text = self._decoded(index, self._current_key, text=True) if "text" in self._kinds.values() else {}
         location = shard.location
         source = {**location.metadata(), "source_index": row}
         # A column keeps its value under another key where the package has a use for its name.
@@ -163,7 +145,6 @@ class MDSReader(Reader):
         return str(self._locate(index)[0].location)
 
     def _release_handles(self) -> None:
-        self._last = _LastRead()
         for shard in self._stored:
             shard.close()
 

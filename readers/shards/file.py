@@ -1,22 +1,21 @@
 """One tensor shard: where its samples lie, and its bytes while a loader holds it."""
 
+import functools
 import json
 import math
-import operator
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 
-from datapipe.arrays.filling import Empty
-from datapipe.arrays.stored.contiguous import ContiguousArray
-from datapipe.arrays.stored.spanning import Span
+from datapipe.arrays import Array, ContiguousArray, Format, Origin, Source
+from datapipe.arrays.source import RaggedSource
 from datapipe.base.errors import DataError, describe
 from datapipe.base.limits import check_header_size
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.memory import TORCH_DTYPES
+from datapipe.base.schema import Schema
 from datapipe.shards.format import shapes_name, values_name
 from datapipe.storage.location import Blob, Location
 
@@ -48,24 +47,24 @@ class _HeldBlob(Blob):
         return self.inner.file()
 
     def close(self) -> None:
-        self.held = None
         self.inner.close()
 
 
-class _Ragged(NamedTuple):
+class _Rows(NamedTuple):
+    """Where a field's samples lie. `shapes` has one row if they are all alike, and `starts` is then None."""
+
     offset: int
     dtype: np.dtype
     shapes: np.ndarray
-    starts: np.ndarray
+    starts: np.ndarray | None
 
 
 class Contents:
-    """A shard's header, checked against the index. `stacked` has the fields whose samples share a shape."""
+    """A shard's header, checked against the index."""
 
     def __init__(self, blob: _HeldBlob, samples: int, fields: Mapping[str, torch.dtype]) -> None:
-        self.blob = blob
-        self.stacked: dict[str, ContiguousArray] = {}
-        self._ragged: dict[str, _Ragged] = {}
+        self.blob, self._samples = blob, samples
+        self._rows: dict[str, _Rows] = {}
         start = 8 + int.from_bytes(blob.head(8), "little")
         check_header_size(start, f"{blob.location}: the header")
         blob.check_range(0, start)
@@ -84,89 +83,75 @@ class Contents:
         for name, dtype in fields.items():
             values = array(values_name(name), carrier(dtype), dtype.is_complex)
             if shapes_name(name) not in header:
-                self.stacked[name], fits = values, values.shape[0] == samples
+                shapes, starts, fits = np.array([values.shape[1:]], np.int64), None, values.shape[0] == samples
             else:
                 shapes = array(shapes_name(name), np.dtype("int64")).load()
                 starts = np.cumsum([0, *map(math.prod, shapes.tolist())])
                 fits = len(shapes) == samples and shapes.min() >= 0 and starts[-1] == values.shape[0]
-                self._ragged[name] = _Ragged(
-                    start + header[values_name(name)]["data_offsets"][0], values.dtype, shapes, starts
-                )
             if not fits:
                 raise ValueError(f"{name!r} does not have the {samples} samples that the index lists")
-        self.offsets = {name: start + header[values_name(name)]["data_offsets"][0] for name in self.stacked}
-        self.signature = None if self._ragged else [array.shape[1:] for array in self.stacked.values()]
+            self._rows[name] = _Rows(values.offset, values.stored, shapes, starts)
+        self.ragged = any(rows.starts is not None for rows in self._rows.values())
 
-    def sample(self, name: str, row: int) -> ContiguousArray:
-        if name in self.stacked:
-            shape, dtype = self.stacked[name].shape[1:], self.stacked[name].dtype
-            offset = self.offsets[name] + row * math.prod(shape) * dtype.itemsize
-        else:
-            first, dtype, shapes, starts = self._ragged[name]
-            shape, offset = shapes[row].tolist(), first + int(starts[row]) * dtype.itemsize
-        return ContiguousArray(self.blob, offset, shape, dtype.newbyteorder("<"))
+    def differs_along(self, name: str, axis: int) -> bool:
+        return bool(np.ptp(self._rows[name].shapes[:, axis]))
 
-
-class ShardGroup:
-    """The shards from which a batch is drawn."""
-
-    def __init__(self, shards: list[Contents]) -> None:
-        self._shards, self._buffers = shards, [shard.blob.mapped() for shard in shards]
-        first = shards[0]
-        self._stacks = first.signature is not None and all(shard.signature == first.signature for shard in shards)
-        self._spans: dict[str, Span | None] = {}
-        if self._stacks and None not in self._buffers and sys.byteorder == "little":
-            for name, array in first.stacked.items():
-                width = math.prod(array.shape[1:]) * array.dtype.itemsize
-                self._spans[name] = Span.over(self._buffers, [shard.offsets[name] for shard in shards], width)
-
-    def is_of(self, shards: list[Contents]) -> bool:
-        return shards == self._shards and all(map(operator.is_, self._buffers, [s.blob.mapped() for s in shards]))
-
-    def read(self, sources: np.ndarray, rows: np.ndarray, empty: Empty) -> dict[str, np.ndarray] | None:
-        """Row `rows[i]` of shard `sources[i]` for each i, stacked, or None if samples differ in shape."""
-        if not self._stacks:
-            return None
-        batch = {}
-        for name, array in self._shards[0].stacked.items():
-            batch[name] = out = empty((len(rows), *array.shape[1:]), array.dtype)
-            if span := self._spans.get(name):
-                span.gather(sources, rows, out)
-                continue
-            for source, shard in enumerate(self._shards) if out.size else ():
-                places = np.flatnonzero(sources == source)
-                shard.stacked[name].gather(1, rows[places], out, places)
-        return batch
+    def arrays(self, schema: Schema, row: int | None = None) -> dict[str, Array]:
+        """Each field with the samples along axis 0: all of them, unless the shard is ragged, or just one `row`."""
+        arrays: dict[str, Array] = {}
+        for name, (offset, dtype, shapes, starts) in self._rows.items():
+            shape = shapes[0 if starts is None else row].tolist()
+            if row is not None:
+                offset += dtype.itemsize * (row * math.prod(shape) if starts is None else int(starts[row]))
+            count, dims = self._samples if row is None else 1, (None, *schema[name].dims)
+            arrays[name] = ContiguousArray(self.blob, offset, (count, *shape), dtype, dims=dims)
+        return arrays
 
 
-class Shard:
+class Shard(Origin):
+    """A shard's file, and its `entry` in the index."""
+
     def __init__(self, location: Location, entry: Mapping[str, Any], fields: Mapping[str, torch.dtype]) -> None:
         self.location, self.entry, self._fields = location, entry, fields
         self._blob: _HeldBlob | None = None
         self._contents: Contents | None = None
         self._stamp: Any = None
-        self._lock = ForkSafeLock()
+        self._holders: set[Hashable] = set()
+        self._opening, self._fetching, self._counting = ForkSafeLock(), ForkSafeLock(), ForkSafeLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self.location, self.entry, self._fields)
 
-    def _current_blob(self) -> _HeldBlob:
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def stamp(self) -> Hashable:
         try:
-            stamp = self.location.stamp()
+            return self.location.stamp()
+        except FileNotFoundError:
+            raise self._missing() from None
+
+    def _missing(self) -> DataError:
+        return DataError(
+            f"{self.location}: the shard is missing. Copy it again or, if the shards were rewritten, build the reader "
+            "again."
+        )
+
+    def _current_blob(self) -> _HeldBlob:
+        stamp = self.stamp()
+        with self._opening:
             if self._blob is None or stamp != self._stamp:
-                blob = self.location.blob()
+                try:
+                    blob = self.location.blob()
+                except FileNotFoundError:
+                    raise self._missing() from None
                 if blob.size != self.entry["bytes"]:
                     raise DataError(
                         f"{self.location}: the shard has {blob.size:,} bytes, and the index says "
                         f"{self.entry['bytes']:,}. It is truncated or damaged: copy or write it again."
                     )
                 self._blob, self._stamp = _HeldBlob(blob), stamp
-        except FileNotFoundError:
-            raise DataError(
-                f"{self.location}: the shard is missing. Copy it again or, if the shards were rewritten, build the "
-                "reader again."
-            ) from None
-        return self._blob
+            return self._blob
 
     def contents(self) -> Contents:
         blob, contents = self._current_blob(), self._contents
@@ -181,13 +166,38 @@ class Shard:
                 ) from error
         return contents
 
-    def hold(self) -> None:
-        """Read the whole shard, and serve reads from memory until `drop`."""
-        with self._lock:
+    def hold(self, holder: Hashable) -> None:
+        """Read the whole shard, and serve reads from memory until every holder has dropped it."""
+        with self._counting:
+            self._holders.add(holder)
+        with self._fetching:
             blob = self._current_blob()
             if blob.held is None:
                 blob.held = blob.inner.whole()
 
-    def drop(self) -> None:
+    def drop(self, holder: Hashable) -> None:
+        with self._counting:
+            self._holders.discard(holder)
+            if not self._holders and (blob := self._blob) is not None:
+                blob.held = None
+                blob.close()
+
+    def close(self) -> None:
         if (blob := self._blob) is not None:
             blob.close()
+
+
+class ShardFormat(Format):
+    """Opens a `Shard` whose samples have this schema."""
+
+    origin_type = Shard
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+
+    def open(self, origin: Shard) -> Source:
+        contents, described = origin.contents(), dict(self._schema)
+        if not contents.ragged:
+            return Source(contents.arrays(self._schema), described=described)
+        row = functools.partial(contents.arrays, self._schema)
+        return RaggedSource(row(0), described=described, row=row)

@@ -1,5 +1,6 @@
 """Tensor shards, as `write_shards` makes them."""
 
+import dataclasses
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
@@ -7,76 +8,126 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
-from datapipe.arrays import Array
-from datapipe.arrays.filling import runs_of
+from datapipe.arrays.catalogued import CatalogReader
+from datapipe.arrays.layout.catalog import Catalog, errors_naming
+from datapipe.arrays.layout.describing import schema_of
+from datapipe.arrays.layout.index import SampleIndex, WindowIndex
+from datapipe.arrays.layout.sample import ReadOptions
+from datapipe.arrays.layout.timeline import times_of
+from datapipe.base.batch import Part
+from datapipe.base.columns import Column, Listed, Packed
 from datapipe.base.errors import DataError, listing
-from datapipe.base.field_names import Key, check_field, names_of, path_of
-from datapipe.base.memory import Memory
-from datapipe.base.rng import BatchKeys
-from datapipe.readers.shards.file import Contents, Shard, ShardGroup, carrier
-from datapipe.selection.subsampling import Rows, check_mask_name, count
-from datapipe.shards.format import INDEX_NAME, MAX_INDEX_BYTES, parse_index, unpack_metadata
+from datapipe.base.field_names import Key, check_field, names_of, within
+from datapipe.base.options import check_options, settings
+from datapipe.base.schema import Schema, mixed
+from datapipe.readers.shards.file import Shard, ShardFormat, carrier
+from datapipe.selection.crops import Crop
+from datapipe.selection.subsampling import check_mask_name, subsampled
+from datapipe.selection.windows import TimeWindow
+from datapipe.shards.format import INDEX_NAME, MAX_INDEX_BYTES, parse_index, unpack_metadata, unpack_schema
 from datapipe.sources.base import Metadata
-from datapipe.sources.indexed import BatchRequest, Reader
+from datapipe.sources.request import ColumnRequest
 from datapipe.storage.discovery import find_files, locate
 from datapipe.storage.location import Location
 
 
-class TensorShardsReader(Reader):
+class TensorShardsReader(CatalogReader):
     """Reads a folder of tensor shards, or a list of such folders, with random access.
 
     Args:
         path: The folder, its URL, or a list or pattern of several.
         fields: The fields or groups to load. The default is all.
+        time_window: Make windows of stored samples that are trajectories. Its `axis` is an axis of such a sample.
+        crop: Read only a patch of each sample.
         storage_options: For fsspec, when `path` is a URL.
         **reader_options: As for `Reader`.
     """
 
-    thread_safe = True
     markers = (INDEX_NAME,)
-    _reads_whole_shards = True
-    _fresh_samples = True
-    _last_group: ShardGroup | None = None
+    _reads_whole_shards = _has_shards = True
 
     def __init__(
         self,
         path: Any,
         *,
         fields: Sequence[Key] | None = None,
+        time_window: TimeWindow | Mapping[str, Any] | None = None,
+        crop: Crop | Mapping[str, Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         **reader_options: Any,
     ) -> None:
+        check_options(type(self), reader_options, *type(self).__mro__)
         super().__init__(**reader_options)
         indexes = [(folder, _read_index(folder)) for folder in _folders(path, storage_options)]
-        stored = indexes[0][1]["fields"]
+        place, stored = indexes[0][0], indexes[0][1]["fields"]
         for folder, index in indexes:
             if index["fields"] != stored:
-                raise DataError(f"{folder} has the fields {index['fields']}, and {indexes[0][0]} has {stored}.")
-        self._dtypes: dict[str, torch.dtype] = {
-            name: getattr(torch, stored[name]) for name in _chosen(stored, fields, indexes[0][0])
-        }
+                raise DataError(f"{folder} has the fields {index['fields']}, and {place} has {stored}.")
+        dtypes: dict[str, torch.dtype] = {name: getattr(torch, stored[name]) for name in _chosen(stored, fields, place)}
         for group in self._subsampling_groups:
-            check_mask_name(group, self._dtypes)
+            check_mask_name(group, dtypes)
             for name in group.target_keys:
-                check_field(name, self._dtypes, f"{indexes[0][0]}: target key")
-        self._files = [
-            Shard(folder.child(entry["file"]), entry, self._dtypes)
-            for folder, index in indexes
-            for entry in index["shards"]
-        ]
-        self._offsets = np.cumsum([0, *(shard.entry["samples"] for shard in self._files)])
+                check_field(name, dtypes, f"{place}: target key")
         self._disguised = {
-            name: dtype
-            for name, dtype in self._dtypes.items()
-            if carrier(dtype).kind == "u" and dtype.is_floating_point
+            name: dtype for name, dtype in dtypes.items() if dtype.is_floating_point and carrier(dtype).kind == "u"
         }
+        self._shards = [
+            Shard(folder.child(entry["file"]), entry, dtypes) for folder, index in indexes for entry in index["shards"]
+        ]
+        schemas = [unpack_schema(index) for _, index in indexes]
+        whole = schemas[0] if all(schema == schemas[0] for schema in schemas) else mixed(schemas)
+        kept = whole.without(whole.keys() - dtypes.keys())
+        self._as_stored = Schema({name: kept[name] for name in dtypes}, complete=whole.complete)
+        reading = ReadOptions(
+            fields=list(dtypes),
+            sample_axis=0 if dtypes else None,
+            static_fields=(),
+            defaults={},
+            window=None if time_window is None else _behind_samples(settings(TimeWindow, time_window, "time_window")),
+            crop=None if crop is None else settings(Crop, crop, "crop"),
+            subsampling=self._subsampling_groups,
+            decode_cf=False,
+            layout_is_fixed=True,
+        )
+        self._catalog = Catalog({"": self._shards}, {"": ShardFormat(self._as_stored)}, reading)
+        rows = np.array([shard.entry["samples"] for shard in self._shards], np.int64)
+        self._index = SampleIndex(rows) if reading.window is None else self._number_windows(rows, reading.window)
+        self._as_read = self._schema_as_read(reading)
+        self._release_handles()
+
+    def _number_windows(self, rows: np.ndarray, window: TimeWindow) -> WindowIndex:
+        frames, times = [], []
+        for number, shard in enumerate(self._shards):
+            entry = self._catalog.entry(number, strict=not number)
+            with errors_naming(entry):
+                for name, field in entry.layout.fields.items():
+                    if field.time_axis is not None and shard.contents().differs_along(name, field.time_axis - 1):
+                        raise DataError(
+                            f"the trajectories in {name!r} differ in their number of time steps. To take windows of "
+                            "them, write the shards with samples_per_shard=1."
+                        )
+                frames.append(entry.layout.frames)
+                times.append(times_of(entry.layout, window, entry.place))
+        return WindowIndex(rows, np.array(frames, np.int64), times, window)
+
+    def _schema_as_read(self, reading: ReadOptions) -> Schema:
+        """Only a crop or a window needs a shard opened for it."""
+        if reading.crop or reading.window:
+            entry = self._catalog.entry(0)
+            return schema_of((entry.of_row(0) if entry.layout.ragged else entry).layout, reading, labels=False)
+        schema = self._as_stored
+        for group in reading.subsampling:
+            schema = subsampled(schema, group)
+        return schema
+
+    def _stored_schema(self, labels: bool) -> Schema:
+        return self._as_read
 
     def verify(self) -> None:
         """Read every shard and compare it with its checksum. The error lists all that are missing or damaged."""
         bad = []
-        for shard in self._files:
+        for shard in self._shards:
             try:
                 with shard.location.blob().file() as file:
                     digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
@@ -87,83 +138,52 @@ class TensorShardsReader(Reader):
         if bad:
             raise DataError(f"These shards are missing or fail their checksums: {listing(bad)}. Copy them again.")
 
-    def __len__(self) -> int:
-        return int(self._offsets[-1])
+    def _read_parts(self, request: ColumnRequest, shortcuts: bool) -> list[Part]:
+        if not self._disguised:
+            return super()._read_parts(request, shortcuts)
+        # Padding and other readers' rows would be written as the integers that carry these fields.
+        parts = super()._read_parts(ColumnRequest.of(request), shortcuts)
+        for columns in (part.columns or {} for part in parts):
+            for name, column in columns.items():
+                if dtype := self._disguised.get(name) or (name not in self._as_stored and self._dtype_in_window(name)):
+                    columns[name] = _viewed(column, dtype)
+        return parts
 
-    def _find(self, index: int) -> tuple[Shard, int]:
-        number = int(self._offsets.searchsorted(index, side="right")) - 1
-        return self._files[number], index - int(self._offsets[number])
-
-    def _load_sample(self, index: int) -> dict[str, Any]:
-        shard, row = self._find(index)
-        contents = shard.contents()
-        arrays = {name: contents.sample(name, row) for name in self._dtypes}
-        values = {}
-        for number, group in enumerate(self._subsampling_groups):
-            axes = {name: group.axis_in(name, arrays[name].shape) for name in group.target_keys}
-            total = group.total({name: arrays[name].shape[axis] for name, axis in axes.items()})
-            rows = group.rows(total, self._current_key, number)
-            size = group.n_points if group.if_short == "pad" else count(rows)
-            values.update({name: _read_rows(arrays[name], axis, rows, size) for name, axis in axes.items()})
-            if group.if_short == "pad":
-                values[group.mask_name] = np.arange(size) < count(rows)
-        values = {name: values.pop(name) if name in values else array.load() for name, array in arrays.items()} | values
-        return values | {name: torch.from_numpy(values[name]).view(dtype) for name, dtype in self._disguised.items()}
-
-    def _load_batch(self, request: BatchRequest) -> dict[str, Any] | None:
-        if self._subsampling_groups:
-            return None
-        numbers = self._offsets[1:].searchsorted(request.indices, side="right")
-        rows = request.indices - self._offsets[numbers]
-        used = sorted(set(numbers.tolist()))
-        group = self._group([self._files[number].contents() for number in used])
-        return group.read(np.array(used).searchsorted(numbers), rows, request.empty)
-
-    def _group(self, shards: list[Contents]) -> ShardGroup:
-        """Most batches come from the same shards as the one before."""
-        group = self._last_group
-        if group is None or not group.is_of(shards):
-            group = self._last_group = ShardGroup(shards)
-        return group
-
-    def _read_keyed_batch(self, keys: BatchKeys, memory: Memory) -> TensorDict | None:
-        batch = super()._read_keyed_batch(keys, memory)
-        for name, dtype in self._disguised.items() if batch is not None else ():
-            batch[path_of(name)] = batch[path_of(name)].view(dtype)  # type: ignore[index]
-        return batch
-
-    def _get_field_names(self) -> list[str]:
-        return [*self._dtypes, *(group.mask_name for group in self._subsampling_groups if group.if_short == "pad")]
+    def _dtype_in_window(self, name: str) -> torch.dtype | None:
+        return self._disguised.get(name.partition("/")[2])
 
     def _get_sample_metadata(self, index: int) -> Metadata:
-        shard, row = self._find(index)
-        return unpack_metadata(shard.entry["metadata"], row)
-
-    @property
-    def _supports_coordinated_subsampling(self) -> bool:
-        return True
-
-    @property
-    def _block_sizes(self) -> np.ndarray:
-        return np.diff(self._offsets)
+        files, rows, times = self._index.locate(np.array([index]))
+        metadata = unpack_metadata(self._shards[files[0]].entry["metadata"], int(rows[0]))
+        return metadata if times is None else metadata | {"time_index": int(times[0])}
 
     def _shards_holding(self, indices: np.ndarray) -> list[Shard]:
-        return [self._files[n] for n in dict.fromkeys(self._offsets[1:].searchsorted(indices, "right").tolist())]
+        return [self._shards[number] for number in dict.fromkeys(self._index.locate(indices).files.tolist())]
 
     @property
     def _source_locations(self) -> list[Location]:
-        return [shard.location for shard in self._files]
-
-    def _origin_of(self, index: int) -> str:
-        return str(self._find(index)[0].location)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_last_group": None}
+        return [shard.location for shard in self._shards]
 
     def _release_handles(self) -> None:
-        self._last_group = None
-        for shard in self._files:
-            shard.drop()
+        for shard in self._shards:
+            shard.close()
+
+
+def _viewed(column: Column, dtype: torch.dtype) -> Column:
+    if isinstance(column, Packed):
+        return column.holding(column.values.view(dtype))
+    return Listed([value.view(dtype) for value in column.samples()])
+
+
+def _behind_samples(window: TimeWindow) -> TimeWindow:
+    """The window as the array layer counts axes, in which a shard's samples are the first."""
+    if window.axis is None:
+        raise DataError("time_window needs an axis: the time axis of a stored sample, or its dimension name.")
+    if window.across_files:
+        raise DataError("Each sample in tensor shards is a whole trajectory. Leave out the window's across_files.")
+    return (
+        dataclasses.replace(window, axis=window.axis + 1) if type(window.axis) is int and window.axis >= 0 else window
+    )
 
 
 def _folders(path: Any, storage_options: Mapping[str, Any] | None) -> list[Location]:
@@ -185,18 +205,13 @@ def _read_index(folder: Location) -> dict[str, Any]:
 
 
 def _chosen(stored: Mapping[str, str], fields: Sequence[Key] | None, folder: Location) -> list[str]:
+    if fields is None:
+        return list(stored)
+    if not (wanted := names_of(fields, "fields")):
+        raise DataError("fields is empty. List at least one, or pass None for every field.")
     chosen: list[str] = []
-    for wanted in stored if fields is None else names_of(fields):
-        matches = [name for name in stored if name == wanted or name.startswith(f"{wanted}/")]
-        if not matches:
-            check_field(wanted, stored, f"{folder}:")
-        chosen += matches
+    for group in wanted:
+        if not (members := [name for name in stored if within(name, group)]):
+            check_field(group, stored, f"{folder}:")
+        chosen += members
     return chosen
-
-
-def _read_rows(array: Array, axis: int, rows: Rows, size: int) -> np.ndarray:
-    shape = (*array.shape[:axis], size, *array.shape[axis + 1 :])
-    out = np.empty(shape, array.dtype) if size == count(rows) else np.zeros(shape, array.dtype)
-    before, after = array.everything()[:axis], array.everything()[axis + 1 :]
-    array.read_many([((*before, run, *after), out[(*before, slots)]) for run, slots in runs_of(rows) if out.size])
-    return out

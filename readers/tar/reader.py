@@ -1,6 +1,5 @@
 """WebDataset shards: tar files in which adjacent members with one key make a sample."""
 
-import bisect
 import contextlib
 import inspect
 import itertools
@@ -17,6 +16,7 @@ import numpy as np
 from datapipe.base.errors import DataError
 from datapipe.base.limits import check_decoded_size
 from datapipe.base.options import check_options
+from datapipe.base.runs import offsets_of, run_holding
 from datapipe.readers.encoded.reader import Decoder, EncodedReader, Member
 from datapipe.readers.tar.format import BLOCK, COMPRESSED, Fields, decompressor
 from datapipe.readers.tar.index import Entry, identity, index_folder, index_of
@@ -94,7 +94,7 @@ class TarReader(EncodedReader):
         first = self._tars[0]
         with ThreadPoolExecutor(_REMOTE_SCANS if first.remote else 1) as pool:
             self._indexes = list(pool.map(index_of, self._tars, itertools.repeat(index_folder(index_dir))))
-        self._starts = [0, *itertools.accumulate(index.size for index in self._indexes)]
+        self._starts = offsets_of([index.size for index in self._indexes])
         if not len(self):
             raise DataError(f"{first}: there are no samples. Members must be named like 0001.jpg and 0001.cls.")
         if noted := next((shard for shard in zip(self._tars, self._indexes, strict=True) if shard[1].notes), None):
@@ -113,14 +113,13 @@ class TarReader(EncodedReader):
         self._blobs: dict[int, Blob] = {}
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return int(self._starts[-1])
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_blobs": {}}
 
     def _locate(self, index: int) -> tuple[int, int]:
-        shard = bisect.bisect_right(self._starts, index) - 1
-        return shard, index - self._starts[shard]
+        return run_holding(self._starts, index)
 
     def _members(self, indices: Sequence[int]) -> list[dict[str, Member]]:
         wanted: defaultdict[int, dict[Entry, str]] = defaultdict(dict)

@@ -9,13 +9,15 @@ import numpy as np
 from datapipe.arrays import Array, ArrayReader, Format, Location, Source
 from datapipe.arrays.source import Selection, copy_selection
 from datapipe.arrays.stored.views import BroadcastArray
+from datapipe.base.batch import Part, parts_of
 from datapipe.base.errors import DataError
 from datapipe.base.field_names import Key, names_of, within
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.options import flag, settings
+from datapipe.base.schema import FieldInfo
 from datapipe.readers.vtk.meshes import Mesh, read_mesh
 from datapipe.selection.windows import TimeWindow
-from datapipe.sources.indexed import BatchRequest
+from datapipe.sources.request import ColumnRequest
 from datapipe.storage.handles import DECODED, Handle
 
 _DERIVED = {
@@ -79,7 +81,18 @@ class VTKFormat(Format):
             for name, (option, _) in _DERIVED.items()
             if name not in arrays
         }
-        return Source(arrays, mesh.attrs, mesh.left_out | unasked, resources=[file])
+        return Source(arrays, mesh.attrs, mesh.left_out | unasked, resources=[file], described=_described(mesh))
+
+
+def _described(mesh: Mesh) -> dict[str, FieldInfo]:
+    """Which arrays have a row for each point or cell, and which hold indices."""
+    described, leaders = {}, dict[str, str]()
+    for name in mesh.arrays:
+        if row := _ROWS.get(name.partition("/")[0]):
+            indexes = "points" if name in ("connectivity", "cells", "edges") else None
+            sizes = "cell_sizes" if name == "connectivity" else None
+            described[name] = FieldInfo(points=leaders.setdefault(row, name), indexes=indexes, sizes=sizes)
+    return described
 
 
 class VTKReader(ArrayReader, format=VTKFormat()):
@@ -139,8 +152,14 @@ class VTKReader(ArrayReader, format=VTKFormat()):
         format = VTKFormat(**flags, time_step=time_step, static_fields=static)
         super().__init__(path, format=format, fields=fields, static_fields=static_fields, time_window=window, **options)
 
-    def _load_batch(self, request: BatchRequest) -> None:
-        """A batch is filled field by field, which would parse its files again and again once they outgrow the cache."""
+    def _read_parts(self, request: ColumnRequest, shortcuts: bool) -> list[Part]:
+        """Opening a file parses it, so each is read before the next is opened and can push it out of the cache."""
+        samples = []
+        for place in range(len(request.keys)):
+            one = ColumnRequest(request.keys.take(np.array([place])), request.memory)
+            (part,) = super()._read_parts(one, shortcuts)
+            samples.append({name: column.samples()[0] for name, column in (part.columns or {}).items()})
+        return parts_of(samples)
 
 
 class _MeshFile:

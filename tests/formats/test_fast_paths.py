@@ -1,6 +1,5 @@
 """The whole-batch path, the per-sample path and each format's own library all give the same values."""
 
-import mmap
 import os
 import shutil
 import tempfile
@@ -17,15 +16,14 @@ import torch
 import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from toys import whole_batch
 from zarr import codecs
 
 import datapipe as dp
 from datapipe.arrays.stored.codecs import Codec
 from datapipe.arrays.stored.contiguous import ContiguousArray
-from datapipe.arrays.stored.spanning import Span
 from datapipe.base.field_names import flatten, nest, nest_checked
-from datapipe.base.memory import Memory
-from datapipe.base.rng import BatchKeys, SampleKey
+from datapipe.base.rng import SampleKey
 from datapipe.readers import open_reader
 from datapipe.readers.hdf5.reader import open_hdf5
 from datapipe.storage.local import LocalBlob, LocalLocation
@@ -124,7 +122,7 @@ def readings(draw, shape):
 
 def expected(reader, stored, options, key):
     """The sample, cut from the library's values with plain NumPy."""
-    metadata = reader._read_keyed_metadata(key)
+    metadata = reader._read_keyed(key)[1]
     values, axes = stored[metadata["source_file"]], [options["sample_axis"], options.get("time_window", {}).get("axis")]
     outer = [axis for axis in axes if axis is not None]
     values = np.moveaxis(values, outer, range(len(outer)))
@@ -161,7 +159,7 @@ def test_batches_and_samples_equal_the_librarys_values(write, data):
         with open_reader(list(stored), **options) as reader:
             indices = data.draw(st.lists(st.integers(0, len(reader) - 1), min_size=1, max_size=5))
             keys = [SampleKey(0, 0, index, place) for place, index in enumerate(indices)]
-            batch = flatten(reader._read_keyed_batch(BatchKeys.of(keys), Memory()))
+            batch = flatten(whole_batch(reader, keys))
             for place, key in enumerate(keys):
                 sample, wanted = flatten(reader._read_keyed(key)[0]), expected(reader, stored, options, key)
                 assert sample.keys() == batch.keys() == wanted.keys()
@@ -170,25 +168,6 @@ def test_batches_and_samples_equal_the_librarys_values(write, data):
                         np.testing.assert_array_equal(
                             found.numpy(), values.astype(dtype.newbyteorder("=")), strict=True
                         )
-
-
-@settings(max_examples=60)
-@given(data=st.data())
-def test_a_span_gathers_the_rows_that_indexing_gives(data):
-    width = data.draw(st.sampled_from([1, 4, 64, 96, 4096, 12288]))
-    offsets = data.draw(st.lists(st.sampled_from([0, 8, 64, 192]), min_size=1, max_size=4))
-    buffers = [mmap.mmap(-1, offset + 5 * width) for offset in offsets]
-    arrays = [np.ndarray((5, width), np.uint8, buffer, offset) for buffer, offset in zip(buffers, offsets, strict=True)]
-    for seed, array in enumerate(arrays):
-        array[:] = np.random.default_rng(seed).integers(0, 256, array.shape)
-    picks = data.draw(st.lists(st.tuples(st.integers(0, len(arrays) - 1), st.integers(0, 4)), min_size=1))
-    span = Span.over(buffers, offsets, width)
-    if span is None:
-        assert len(set(offsets)) > 1 or width % 64
-        return
-    out = np.empty((len(picks), width), np.uint8)
-    span.gather(*np.array(picks).T, out)
-    np.testing.assert_array_equal(out, [arrays[source][row] for source, row in picks])
 
 
 @given(width=st.sampled_from([2, 4, 8, 16]), count=st.integers(1, 3000), seed=st.integers(0, 9))
@@ -206,8 +185,7 @@ def test_zstd_chunks_decoded_together_equal_zarrs(rows, width, checksum):
         values[3] = 0  # A chunk that is left unwritten.
         compressor = codecs.ZstdCodec(checksum=checksum)
         array = zarr.create_array(f"{folder}/a.zarr", data=values, chunks=(1, width), compressors=compressor)
-        keys = BatchKeys.of([SampleKey(0, 0, row) for row in rows])
-        batch = open_reader(f"{folder}/a.zarr")._read_keyed_batch(keys, Memory())
+        batch = batch_of(open_reader(f"{folder}/a.zarr"), rows)
         np.testing.assert_array_equal(batch["data"], array[...][rows])
 
 
@@ -283,7 +261,7 @@ def test_a_file_that_is_replaced_while_it_is_opened_does_not_spoil_its_twins(tmp
 
 
 def batch_of(reader, indices):
-    return reader._read_keyed_batch(BatchKeys.of([SampleKey(0, 0, index) for index in indices]), Memory())
+    return whole_batch(reader, [SampleKey(0, 0, index) for index in indices])
 
 
 @pytest.mark.parametrize("write", [write_hdf5, write_zarr, write_numpy])
@@ -322,7 +300,7 @@ def test_blocks_of_mapped_rows_equal_numpys(data):
         with open_reader(list(stored), **options) as reader:
             order = data.draw(st.permutations([*range(len(reader)), 0]))[: data.draw(st.sampled_from([2, 21]))]
             keys = [SampleKey(0, 0, index, place) for place, index in enumerate(order)]
-            batch = reader._read_keyed_batch(BatchKeys.of(keys), Memory())
+            batch = whole_batch(reader, keys)
             for key, found, mask in zip(keys, batch["data"].numpy(), batch["data_mask"].numpy(), strict=True):
                 np.testing.assert_array_equal(found[mask], expected(reader, stored, options, key)["data"])
                 assert not found[~mask].any()
@@ -377,13 +355,6 @@ def test_batches_drawn_across_shards_equal_safetensors(data):
             stored = np.concatenate([shard[f"values/{name}"] for shard in shards])
             for indices, batch in zip(draws, batches, strict=True):
                 np.testing.assert_array_equal(batch[name].numpy(), stored[indices], strict=True)
-
-
-def test_a_span_fills_a_batch_that_lies_between_its_buffers():
-    memory = np.arange(6 * 64).astype(np.uint8).reshape(6, 64)
-    wanted = memory[[5, 0]]
-    Span.over([memory[:2], memory[4:]], [0, 0], 64).gather(np.array([1, 0]), np.array([1, 0]), memory[2:4])
-    np.testing.assert_array_equal(memory[2:4], wanted)
 
 
 @given(names=st.sets(st.sampled_from(["a", "b", "g/a", "g/b", "g/h/a", "k/a"])), size=st.sampled_from([(), (1,), (3,)]))

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 import torch
 import zarr
+from toys import Listed
 
 import datapipe as dp
 from datapipe import readers
@@ -26,18 +27,6 @@ KEPT = 3
 """How many places a crop or a subsampling keeps."""
 BACKENDS = [("threads", 0), ("threads", 3), ("torch", 2), *[("dali", 2)] * (sys.platform == "linux")]
 SHARD_BACKENDS = [("shards", 0), ("shards", 2)]
-
-
-class Listed(dp.Reader):
-    def __init__(self, samples, **options):
-        super().__init__(**options)
-        self.samples = samples
-
-    def __len__(self):
-        return len(self.samples)
-
-    def _load_sample(self, index):
-        return self.samples[index]
 
 
 class Draw(dp.Transform):
@@ -195,15 +184,11 @@ class Case(NamedTuple):
     collator: Any = None
     shuffle: Any = dp.Shuffle()
     backends: list[tuple[str, int]] = BACKENDS
-    fails: str | None = None
-    """Why it does not work yet."""
 
 
 PAD, CONCAT = dp.PadCollator, dp.ConcatCollator
 LANES = dp.WindowShuffle(2, lanes=GLOBAL_BATCH)
 WITH_SHARDS = BACKENDS + SHARD_BACKENDS
-NO_READ_AHEAD = "The shards backend refuses a mix, even if all of its members are shards."
-NESTED_COLLATION = "A collator fails on a nested mix, because the outer dataset_index is taken for the inner one."
 
 
 def three_formats(s, **options):
@@ -257,10 +242,10 @@ CASES = {
     "mix-crops-transforms": Case(lambda s: mix(*transformed(cropped_runs(s)[:2]), transforms=Draw("mix")), None, LANES),
     "mix-of-splits": Case(lambda s: mix(*transformed(map(split, three_formats(s, subsample=True)))), PAD),
     "mix-of-shards": Case(lambda s: mix(*transformed(two_shard_folders(s, subsample=True))), CONCAT, LANES),
-    "mix-of-shards-ahead": Case(lambda s: mix(*two_shard_folders(s)), PAD, LANES, SHARD_BACKENDS, NO_READ_AHEAD),
+    "mix-of-shards-ahead": Case(lambda s: mix(*two_shard_folders(s)), PAD, LANES, SHARD_BACKENDS),
     "nested": Case(lambda s: nested_last(transformed(map(split, cropped_runs(s))))),
     "nested-first-concat": Case(lambda s: nested_first(transformed(three_formats(s))), CONCAT),
-    "nested-last-pad": Case(lambda s: nested_last(three_formats(s)), PAD, fails=NESTED_COLLATION),
+    "nested-last-pad": Case(lambda s: nested_last(three_formats(s)), PAD),
 }
 
 
@@ -368,15 +353,10 @@ def build(store):
     return functools.cache(lambda name: Built(CASES[name], store))
 
 
-def marks_of(case):
-    known_errors = (dp.DataError, dp.SampleError)
-    return [pytest.mark.xfail(reason=case.fails, raises=known_errors, strict=True)] if case.fails else []
-
-
 on_every_backend = pytest.mark.parametrize(
     ("name", "backend"),
     [
-        pytest.param(name, backend, id=f"{name}-{backend[0]}-{backend[1]}", marks=marks_of(case))
+        pytest.param(name, backend, id=f"{name}-{backend[0]}-{backend[1]}")
         for name, case in CASES.items()
         for backend in case.backends
     ],
@@ -384,7 +364,7 @@ on_every_backend = pytest.mark.parametrize(
 # Ranks and positions are the plan's work, so one backend for each case is enough.
 on_one_backend = pytest.mark.parametrize(
     ("name", "backend"),
-    [pytest.param(name, case.backends[0], id=name, marks=marks_of(case)) for name, case in CASES.items()],
+    [pytest.param(name, case.backends[0], id=name) for name, case in CASES.items()],
 )
 
 
@@ -396,6 +376,15 @@ def test_the_order_is_that_of_a_plain_reader_of_the_same_size(build, name, backe
     wanted = [batch["number"].tolist() for batch in dp.DataLoader(plain, GLOBAL_BATCH, shuffle=True, seed=3)]
     with built.loader(backend, shuffle=dp.Shuffle()) as loader:
         assert [[number_of(sample) for sample in step] for step in steps(loader)] == wanted
+
+
+@on_one_backend
+def test_only_users_code_leaves_the_whole_batch_path(build, name, backend):
+    built = build(name)
+    with built.loader(backend) as loader:
+        list(loader)
+    custom_reader, draws_on_ragged = "Listed" in repr(built.known.source), name in ("split-concat", "mix-of-shards")
+    assert bool(loader.stats.unbatched) == (custom_reader or draws_on_ragged)
 
 
 @on_every_backend
@@ -451,7 +440,6 @@ def test_every_format_subsamples_ragged_data_as_a_plain_reader_does(store, write
     assert Built(ours, store).epochs == Built(plain, store).epochs
 
 
-@pytest.mark.xfail(reason="A mix of shards gets the threads backend and a full shuffle.", strict=True)
 def test_a_mix_of_shards_is_read_ahead_in_windows_by_default(store):
     with dp.DataLoader(mix(*two_shard_folders(store)).source, shuffle=True) as loader:
         assert (loader.backend.name, loader.state_dict()["order"]["kind"]) == ("shards", "window")
@@ -463,10 +451,7 @@ def failing_on_sample_one(data):
     return data
 
 
-MEMBER_REPLACED = pytest.mark.xfail(reason="A member's failing transform is taken for a bad file.", strict=True)
-
-
-@pytest.mark.parametrize("mixed", [False, pytest.param(True, marks=MEMBER_REPLACED)])
+@pytest.mark.parametrize("mixed", [False, True])
 def test_a_failing_transform_is_never_replaced(store, mixed):
     dataset = dp.Dataset(store.meshes(npz_files).source, transforms=failing_on_sample_one)
     loader = dp.DataLoader(dp.MultiDataset(dataset) if mixed else dataset, on_error="replace", num_workers=0)
@@ -474,10 +459,7 @@ def test_a_failing_transform_is_never_replaced(store, mixed):
         list(loader)
 
 
-NOT_SHIFTED = pytest.mark.xfail(reason="Neighbours' indices are shifted only if listed as connectivity.", strict=True)
-
-
-@pytest.mark.parametrize("listed", [True, pytest.param(False, marks=NOT_SHIFTED)])
+@pytest.mark.parametrize("listed", [True, False])
 def test_neighbours_in_a_concatenated_batch_point_into_their_own_sample(store, listed):
     dataset = dp.Dataset(store.meshes(npz_files).source, transforms=dp.KNearestNeighbors("points", "points", 2))
     collate = dp.ConcatCollator(connectivity={"neighbors_indices": "points"} if listed else None)

@@ -15,11 +15,10 @@ import psutil
 import pytest
 import torch
 import zarr
-from toys import BACKENDS, Counting, frozen, ids, run, write_hdf5
+from toys import BACKENDS, Counting, frozen, ids, run, whole_batch, write_hdf5
 
 import datapipe as dp
-from datapipe.base.memory import Memory
-from datapipe.base.rng import BatchKeys, SampleKey
+from datapipe.base.rng import SampleKey
 from datapipe.readers import open_reader
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="forks, and counts descriptors")
@@ -243,9 +242,7 @@ def test_blocks_of_samples_joined_from_many_files_load_under_a_limit_of_64_descr
     group = {"n_points": 2, "method": "block", "target_keys": list(parts)}
 
     def check():
-        # Not through a loader, which would hide a failure by reading the samples one at a time.
-        keys = BatchKeys.of([SampleKey(0, 0, index) for index in range(8)])
-        batch = open_reader(parts, coordinated_subsampling=group)._read_keyed_batch(keys, Memory())
+        batch = whole_batch(open_reader(parts, coordinated_subsampling=group), [SampleKey(0, 0, n) for n in range(8)])
         return all(batch[name][:, 0].tolist() == [*range(8)] for name in parts)
 
     assert holds_with_64_descriptors(check)

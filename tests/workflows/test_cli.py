@@ -112,7 +112,7 @@ def test_backend_list_says_why_a_runtime_is_missing(command, monkeypatch):
         ("inspect a.h5 -s corp=1", "Did you mean 'crop'"),
         ("inspect a.h5 --plot a.xyz", "not supported"),
         ("stats a.h5 --keys v", "'v' is not a field"),
-        ("stats a.h5 --channel-axis last", "axis number"),
+        ("stats a.h5 --channel-axis last", "no dimension 'last'"),
         ("convert a.h5 out --precision int8", "precision can't be"),
     ],
 )

@@ -15,8 +15,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import WebServer
-from test_stream import Simulation
-from toys import Counting, Jitter, frozen, ids, run
+from toys import Counting, Jitter, Listed, Simulation, frozen, ids, run
 
 import datapipe as dp
 from datapipe.base.field_names import flatten
@@ -26,21 +25,6 @@ from datapipe.storage.local import LocalBlob
 from datapipe.storage.location import Blob
 
 DTYPES = [*TORCH_DTYPES.values(), torch.bfloat16, torch.float8_e4m3fn]
-
-
-class Listed(dp.Reader):
-    def __init__(self, samples, metadata=None):
-        super().__init__()
-        self.samples, self.metadata = samples, metadata
-
-    def __len__(self):
-        return len(self.samples)
-
-    def _load_sample(self, index):
-        return self.samples[index]
-
-    def _get_sample_metadata(self, index):
-        return self.metadata[index] if self.metadata else {}
 
 
 def bits(data):

@@ -15,6 +15,9 @@ from datapipe.storage.location import Location, Origin
 
 _REMEMBERED = 1 << 15
 
+Stamps = dict[int, Any]
+"""The stamps that have been taken for one batch, by the `id` of their origin."""
+
 
 @contextmanager
 def errors_naming(place: object) -> Iterator[None]:
@@ -47,11 +50,19 @@ class CatalogEntry:
     def __str__(self) -> str:
         return self.place
 
-    def is_current(self) -> bool:
-        for location, stamp in self.stamps:  # noqa: SIM110
-            if location.stamp() != stamp:
+    def is_current(self, taken: Stamps) -> bool:
+        for origin, stamp in self.stamps:
+            if id(origin) not in taken:
+                taken[id(origin)] = origin, origin.stamp()
+            if taken[id(origin)][1] != stamp:
                 return False
         return True
+
+    def of_row(self, row: int) -> "CatalogEntry":
+        try:
+            return CatalogEntry(self.place, self.layout.of_row(row), self.stamps)
+        except DataError as error:
+            raise DataError(f"{self.place}: {error}") from None
 
 
 class Catalog:
@@ -93,13 +104,16 @@ class Catalog:
                     raise DataError(f"{self.formats[label]!r} must give a Source, not a {type(source).__name__}.")
         return sources[""] if "" in sources else joined(sources, self.reading.decode_cf)
 
-    def entry(self, file: int, *, strict: bool = False) -> CatalogEntry:
+    def entry(self, file: int, *, strict: bool = False, stamps: Stamps | None = None) -> CatalogEntry:
         entry = self._entries.get(file)
-        if entry is not None and entry.is_current():
+        if entry is not None and entry.is_current({} if stamps is None else stamps):
             return entry
+        return self._open(file, entry is not None, strict)
+
+    def _open(self, file: int, anew: bool, strict: bool) -> CatalogEntry:
         # The stamps come first, so that a change while the file is being opened is seen at the next batch.
         stamps = [(locations[file], locations[file].stamp()) for locations in self.parts.values()]
-        source, place = self.source(file, anew=entry is not None), self.place(file)
+        source, place = self.source(file, anew=anew), self.place(file)
         with errors_naming(place):
             layout = Layout(source, self.reading, strict=strict)
             self._check_dims(layout)
@@ -141,6 +155,7 @@ class GroupCatalog(Catalog):
         self._members = [(file, group) for file in range(len(files)) for group in self._groups_of(file)]
         parts = {label: [locations[file] for file, _ in self._members] for label, locations in files.parts.items()}
         super().__init__(parts, files.formats, files.reading)
+        self.reading.shares_files = True
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_groups": {}}

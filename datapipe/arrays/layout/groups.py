@@ -7,6 +7,7 @@ from typing import Any
 
 from datapipe.arrays.source import Source
 from datapipe.base.errors import DataError, listing
+from datapipe.base.schema import Schema
 from datapipe.storage.discovery import natural
 
 
@@ -31,6 +32,9 @@ def split_groups(source: Source, pattern: str) -> dict[str, Source]:
             members[group][name] = value
         for name, part in parts.items():
             setattr(part, kind, members[None] | members[name])
+    for name, part in parts.items() if source.described else ():
+        own = {path: info for path, info in source.described.items() if divide(path)[0] in (None, name)}
+        part.described = dict(Schema(own).renamed({path: divide(path)[1] for path in own}))
     return parts
 
 

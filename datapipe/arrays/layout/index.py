@@ -1,12 +1,12 @@
 """The numbering of samples over all files."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from datapipe.arrays.layout.timeline import Times, gaps
 from datapipe.base.errors import DataError
+from datapipe.base.runs import offsets_of, runs_holding
 from datapipe.selection.windows import TimeWindow
 
 
@@ -18,24 +18,12 @@ class StoredAt(NamedTuple):
     times: np.ndarray | None = None
 
 
-def _offsets(counts: Sequence[int] | np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
-
-
-def _runs_holding(offsets: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For runs that start at `offsets`: the one that each number lies in, and how far into it."""
-    if len(offsets) == 2:
-        return np.zeros(len(numbers), np.int64), numbers
-    runs = offsets[1:].searchsorted(numbers, side="right")
-    return runs, numbers - offsets[runs]
-
-
 class SampleIndex:
     """Samples lie in files, `rows` in each."""
 
     def __init__(self, rows: np.ndarray) -> None:
         self.rows = self.blocks = rows
-        self._offsets = _offsets(rows)
+        self._offsets = offsets_of(rows)
         self.size = int(self._offsets[-1])
         self._one_each = bool((rows == 1).all())
 
@@ -50,7 +38,7 @@ class SampleIndex:
         """The spot of each sample or, for a window, of its first frame."""
         if self._one_each:
             return StoredAt(indices, np.zeros(len(indices), np.int64))
-        return StoredAt(*_runs_holding(self._offsets, indices))
+        return StoredAt(*runs_holding(self._offsets, indices))
 
 
 class WindowIndex(SampleIndex):
@@ -72,9 +60,9 @@ class WindowIndex(SampleIndex):
                 f"has {max(lengths)} in all). Shorten the window, check its axis, or pass across_files=True."
             )
         # Frames are numbered through all files, so that a window within a file and one across files look alike.
-        self._frame_offsets = _offsets(frames)
+        self._frame_offsets = offsets_of(frames)
         self._all_starts = np.concatenate([starts + self._frame_offsets[s] for s, starts in enumerate(by_series)])
-        self._start_offsets = _offsets(self._counts)
+        self._start_offsets = offsets_of(self._counts)
 
     @property
     def trajectories(self) -> np.ndarray:
@@ -90,7 +78,7 @@ class WindowIndex(SampleIndex):
         return rows, self._all_starts[self._start_offsets[series] + windows]
 
     def _spots(self, rows: np.ndarray, frames: np.ndarray) -> StoredAt:
-        files, times = _runs_holding(self._frame_offsets, frames)
+        files, times = runs_holding(self._frame_offsets, frames)
         return StoredAt(files, rows, times)
 
     def locate(self, indices: np.ndarray) -> StoredAt:
@@ -106,5 +94,5 @@ def _window_starts(length: int, gap_after: np.ndarray | None, window: TimeWindow
     starts = np.arange(0, length - window.span + 1, window.stride)
     if gap_after is None:
         return starts
-    gaps_before = _offsets(gap_after)
+    gaps_before = offsets_of(gap_after)
     return starts[gaps_before[starts + window.span - 1] == gaps_before[starts]]

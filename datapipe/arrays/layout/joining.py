@@ -9,6 +9,7 @@ from typing import Any
 from datapipe.arrays.source import Source
 from datapipe.arrays.stored.cf import decoded
 from datapipe.base.errors import DataError, listing
+from datapipe.base.schema import Schema
 from datapipe.storage.discovery import natural
 from datapipe.storage.location import Location, Origin
 
@@ -23,6 +24,8 @@ def joined(sources: Mapping[str, Source], decode_cf: bool | None) -> Source:
         for kind in ("arrays", "attrs", "left_out", "broken"):
             named = {f"{label}/{name}".rstrip("/"): value for name, value in getattr(source, kind).items()}
             getattr(whole, kind).update(named)
+        described = Schema(source.described)
+        whole.described |= described.renamed({name: f"{label}/{name}" for name in described})
     return whole
 
 

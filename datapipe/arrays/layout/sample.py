@@ -1,7 +1,9 @@
 """What a sample of one file is: each field's sample axis, its time axis, and the cuts along its other axes."""
 
+import copy
 import functools
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from datapipe.arrays.layout.fields import as_text, choose_fields, locate_axis
-from datapipe.arrays.source import Array, Selection, Source
+from datapipe.arrays.source import Array, RaggedSource, Selection, Source
 from datapipe.base.errors import DataError, choices, listing
 from datapipe.base.field_names import check_field, within
 from datapipe.base.limits import check_decoded_size
@@ -17,6 +19,7 @@ from datapipe.base.rng import SampleKey
 from datapipe.selection.crops import Crop
 from datapipe.selection.subsampling import Rows, Subsampling, check_mask_name
 from datapipe.selection.windows import TimeWindow
+from datapipe.storage.location import Blob
 
 _MAX_STATIC_STRINGS = 4096
 
@@ -33,8 +36,14 @@ class ReadOptions:
     crop: Crop | None
     subsampling: Sequence[Subsampling]
     decode_cf: bool | None
+    layout_is_fixed: bool = False
+    """Whether the format settles `sample_axis`, so that messages must not suggest another."""
+    shares_files: bool = False
+    """Whether many sources lie in one file, which is then worth mapping though each is read whole."""
 
     def __str__(self) -> str:
+        if self.layout_is_fixed:
+            return "samples are as they were stored, and the shards number them along an axis 0 in front"
         unit = "trajectory" if self.window else "sample"
         if self.sample_axis is None:
             return f"each file is one {unit}; pass sample_axis=0 if a file holds many"
@@ -61,6 +70,8 @@ class Field:
     shape: tuple[int, ...] = ()
     """The shape of one frame of one sample."""
     padded: bool = False
+    stored_bytes: tuple[Blob, int, int] | None = None
+    """The file, start and size, if the array is just one sample, in a file that others share."""
 
     def __post_init__(self) -> None:
         self.outer_axes = tuple(axis for axis in (self.sample_axis, self.time_axis) if axis is not None)
@@ -74,6 +85,13 @@ class Field:
     def as_stored(self) -> tuple[slice | None, ...]:
         """The index that gives a frame the stored array's axes."""
         return tuple(None if axis in self.outer_axes else slice(None) for axis in range(self.array.ndim))
+
+    @functools.cached_property
+    def plain_frames(self) -> tuple[Blob, int, int] | None:
+        """The file, start and number of the frames, if they lie there one after another and are read whole."""
+        depth = len(self.outer_axes)
+        start = self.array._plain_bytes() if depth and not self.cuts and self.outer_axes == (0, 1)[:depth] else None
+        return start and (*start, math.prod(self.array.shape[:depth]))
 
     @functools.cached_property
     def leading_cut(self) -> int | None:
@@ -106,11 +124,33 @@ class Layout:
             if both := [name for name, axis in time_axes.items() if sample_axes.get(name) == axis]:
                 raise DataError(f"time and samples can't share an axis, as in {listing(both)}. As read, {reading}.")
         self.fields = {name: Field(array, sample_axes.get(name), time_axes.get(name)) for name, array in arrays.items()}
+        self.ragged = isinstance(source, RaggedSource)
+        """Whether each row has a layout of its own, from `of_row`."""
         self.cuts: list[Cut] = []
+        self.kind = sys.intern(
+            repr(sorted((n, f.array.dtype.str, f.time_axis is None) for n, f in self.fields.items()))
+        )
+        """Equal for files whose samples have the same fields and dtypes."""
+        self.watched = {str(f.array.watch): f.array.watch for f in self.fields.values() if f.array.watch}
+        if not self.ragged:
+            self._cut(reading.shares_files)
+        self._text_axes = self._place_texts()
+
+    def of_row(self, row: int) -> "Layout":
+        assert isinstance(self.source, RaggedSource)
+        arrays, layout = self.source.row(row), copy.copy(self)
+        layout.fields = {name: Field(arrays[name], f.sample_axis, f.time_axis) for name, f in self.fields.items()}
+        layout.ragged, layout.cuts = False, []
+        layout._cut(shares_file=True)
+        return layout
+
+    def _cut(self, shares_file: bool) -> None:
         self._add_crop()
         self._add_subsampling()
         self._set_shapes()
-        self._text_axes = self._place_texts()
+        for item in self.fields.values() if shares_file and self.rows == 1 else ():
+            if not item.cuts and item.time_axis is None and (start := item.array._plain_bytes()):
+                item.stored_bytes = (*start, item.array.nbytes)
 
     def _named(self, names: Sequence[str], role: str, strict: bool) -> set[str]:
         """The fields that have, or lie in a group that has, one of these names."""
@@ -241,8 +281,11 @@ class Layout:
             frames = window.inputs + window.targets if window and item.time_axis is not None else 1
             size += frames * math.prod(item.shape) * item.array.dtype.itemsize
         check_decoded_size(size, f"one sample (as read, {self._reading})")
-        self.signature = {name: (f.shape, f.array.dtype, f.time_axis is None) for name, f in self.fields.items()}
-        self.watched = {str(f.array.watch): f.array.watch for f in self.fields.values() if f.array.watch}
+
+    @functools.cached_property
+    def signature(self) -> tuple[Any, dict[str, tuple[int, ...]]]:
+        """Equal for files whose frames can be stacked."""
+        return self.kind, {name: item.shape for name, item in self.fields.items()}
 
     def _place_texts(self) -> dict[str, int | None]:
         """For each text array, its sample axis. One that has none comes whole, if it is small."""

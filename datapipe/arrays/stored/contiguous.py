@@ -11,10 +11,10 @@ from datapipe.arrays.source import Array, Read, Selection, copy_selection
 from datapipe.arrays.stored.chunked import Cell, ChunkedArray
 from datapipe.arrays.stored.codecs import Codec
 from datapipe.base.errors import DataError
+from datapipe.base.gathering import scatter
 from datapipe.storage.location import Blob
 
 _RANGE_BYTES = 1 << 14
-_SMALL_SLAB = 1 << 15
 
 
 class ContiguousArray(Array):
@@ -59,6 +59,9 @@ class ContiguousArray(Array):
         buffer = self._blob.mapped()
         return None if buffer is None else np.ndarray(self.shape, self.stored, buffer, self.offset, self._strides)
 
+    def _plain_bytes(self) -> tuple[Blob, int] | None:
+        return (self._blob, self.offset) if self.stored == self.dtype and not self._strides else None
+
     def read_many(self, reads: Sequence[Read]) -> None:
         if (values := self.mapped()) is None:
             return self._ranges.read_many(reads)
@@ -80,11 +83,8 @@ class ContiguousArray(Array):
         stored = np.ndarray((math.prod(self.shape[:depth]), width), np.uint8, buffer, self.offset)
         if places is None:
             stored.take(slabs, 0, rows, mode="clip")
-        elif width < _SMALL_SLAB:
-            rows[places] = stored.take(slabs, 0, mode="clip")
         else:
-            for place, slab in zip(places.tolist(), slabs.tolist(), strict=True):
-                rows[place] = stored[slab]
+            scatter(stored, slabs, rows, places)
 
 
 def _row_major_strides(array: Array) -> tuple[int, ...]:

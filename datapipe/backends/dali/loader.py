@@ -1,31 +1,22 @@
 """NVIDIA DALI as a backend. Importing this module does not import DALI."""
 
 import dataclasses
-import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from time import perf_counter
 from typing import Any
 
-import torch
-from tensordict import TensorDict
-
 from datapipe.backends.base import Backend, Workers
-from datapipe.backends.dali.native import Hints, NativeReader, UnsupportedError, has_files, unsplit
+from datapipe.backends.dali.native import Hints, NativeRead, NativeReader, UnsupportedError, has_files, unsplit
 from datapipe.backends.dali.operators import Operators
-from datapipe.backends.dali.runtime import AT_ONCE, DaliField, Runner, load_dali, threads_for
+from datapipe.backends.dali.runtime import AT_ONCE, Runner, load_dali, threads_for
+from datapipe.backends.dali.stages import Carry, RunOperators
 from datapipe.backends.processes import TorchLoader
 from datapipe.backends.threads import ThreadLoader
-from datapipe.base.errors import DataError, SampleError, describe
-from datapipe.base.field_names import flatten, nest
+from datapipe.base.errors import DataError
 from datapipe.base.options import flag, integer, one_of, settings
-from datapipe.base.rng import BatchKeys
-from datapipe.pipeline.collate import columns, stack
 from datapipe.pipeline.job import Job, Loaded
-from datapipe.plan.base import Plan, Task
-from datapipe.sources.base import Sample
-
-_log = logging.getLogger("datapipe")
+from datapipe.pipeline.reading import MemberTransforms, Read
+from datapipe.plan.base import Plan
 
 
 class DaliLoader(ThreadLoader):
@@ -92,7 +83,6 @@ class DaliLoader(ThreadLoader):
         if native is not None:
             native.lenient = self.fallback
             if workers.by_default and workers.count > 1:
-                # A set count also keeps batches off the calling thread, where one pipeline would leave cores idle.
                 workers = dataclasses.replace(workers, count=max(workers.count, AT_ONCE), by_default=False)
         elif hinted:
             raise DataError(
@@ -100,12 +90,12 @@ class DaliLoader(ThreadLoader):
                 "native=True. Leave them out, and use transforms."
             )
         self.route = "external_source" if native is None else "native"
-        super().open(_DaliJob(job, runner, native, self._operators), workers, plan)
+        super().open(_with_dali(job, runner, native, self._operators), workers, plan)
 
     def _gpu(self, job: Job) -> int | None:
         if job.device is None or job.device.type != "cuda":
             obstacle = 'the Dataset is not on one. Pass Dataset(..., device="cuda")'
-        elif job.stage or job.collate_fn is not None:
+        elif job.has_transforms or job.collate_fn is not None:
             obstacle = "transforms and collate_fn run after it, on the host. Use batch_transforms or pipeline instead"
         elif self.native and has_files(job.reader) and unsplit(job.reader)._subsampling_groups:
             obstacle = "coordinated_subsampling runs after it, on the host. Leave that out"
@@ -129,79 +119,15 @@ class DaliLoader(ThreadLoader):
         return f"DaliLoader(device={self.device!r}, route={self.route!r})"
 
 
-class _DaliJob(Job):
-    """The loader's job, with DALI between the read and the transforms."""
-
-    def __init__(self, job: Job, runner: Runner, native: NativeReader | None, operators: Operators | None) -> None:
-        self.__dict__.update(job.__dict__)
-        self._runner, self._native, self._operators = runner, native, operators
-
-    def release(self) -> None:
-        super().release()
-        self._runner.close()
-        if self._native is not None:
-            self._native.close()
-
-    def _read(self, task: Task, seed: bool) -> tuple[Loaded, list[Sample] | None]:
-        if self._native is None:
-            return super()._read(task, seed)
-        loaded = Loaded(task.keys)
-        try:
-            # Columns, until `_finish`: pictures on a GPU must not be put in samples, which are on the CPU.
-            loaded.data, loaded.metadata = self._native.read(task.keys, self.with_metadata or bool(self.collate_fn))
-            return loaded, None
-        except Exception as error:
-            failure = describe(error)  # Reading the samples one by one shows which is at fault.
-        samples = [self._read_sample(self._native, key, loaded, seed) for key in task.keys]
-        if not loaded.failures:
-            _log.warning("DALI could only decode a batch one sample at a time. Decoding it whole gave: %s", failure)
-        return loaded, samples
-
-    def _finish(self, loaded: Loaded, keys: BatchKeys, samples: list[Sample] | None, padding: int, seed: bool) -> None:
-        start = perf_counter()
-        if self._operators is not None:
-            if samples is not None:
-                loaded.data, loaded.metadata = [data for data, _ in samples], [metadata for _, metadata in samples]
-            loaded.data, samples = self._operated(self._operators, loaded.data, keys), None
-        if samples is None and isinstance(loaded.data, dict):
-            samples = self._assembled(loaded, len(keys))
-        seconds = perf_counter() - start
-        super()._finish(loaded, keys, samples, padding, seed)
-        loaded.transform_seconds += seconds
-        if self._native is None and self._operators is None:
-            start = perf_counter()
-            loaded.data = self._runner.carry(loaded.data)
-            loaded.collate_seconds += perf_counter() - start
-
-    def _operated(self, operators: Operators, data: Any, keys: BatchKeys) -> dict[str, DaliField]:
-        try:
-            if isinstance(data, list) and not isinstance(data[0], Mapping):
-                raise DataError(f"it needs samples with named fields, not a {type(data[0]).__name__}. Return dicts.")
-            if isinstance(data, list):
-                data = columns([row if isinstance(row, TensorDict) else nest(flatten(row)) for row in data])
-            fields = {name: _on_one_device(column) for name, column in flatten(data).items()}
-            return operators(self._runner, fields, list(keys), self._native.layout if self._native else lambda _: "")
-        except Exception as error:
-            raise SampleError(f"Could not run the DALI pipeline on {self._naming(keys)}: {describe(error)}") from error
-
-    def _assembled(self, loaded: Loaded, size: int) -> list[Sample] | None:
-        """Make the columns in `loaded.data` a batch or, if they don't stack, samples."""
-        fields = {name: self._stacked(name, column) for name, column in loaded.data.items()}
-        if not any(isinstance(column, list) for column in fields.values()):
-            on_gpu = any(getattr(column, "is_cuda", False) for column in fields.values())
-            loaded.data = nest(fields, (size,), None if on_gpu else "cpu")
-            return None
-        rows = (nest({name: column[place] for name, column in fields.items()}) for place in range(size))
-        return list(zip(rows, loaded.metadata or [{} for _ in range(size)], strict=True))
-
-    def _stacked(self, name: str, column: DaliField) -> Any:
-        if not isinstance(column, list):
-            return column
-        column = [value.cpu() for value in column]
-        kinds = {(value.dtype, value.shape) for value in column if isinstance(value, torch.Tensor)}
-        return column if len(kinds) > 1 else stack(name, column, self.memory)
-
-
-def _on_one_device(column: DaliField) -> DaliField:
-    mixed = isinstance(column, list) and len({value.device for value in column}) > 1
-    return [value.cpu() for value in column] if mixed else column
+def _with_dali(job: Job, runner: Runner, native: NativeReader | None, operators: Operators | None) -> Job:
+    """The loader's job, with DALI as its read, between its read and its transforms, or else after all of it."""
+    stages = list(job.stages)
+    if native is not None:
+        assert isinstance(stages[0], Read)
+        stages[0], native.feeds_operators = NativeRead(native, stages[0].replace), operators is not None
+    if operators is not None:
+        reading = sum(stage.kind == "read" or isinstance(stage, MemberTransforms) for stage in stages)
+        stages.insert(reading, RunOperators(operators, runner, None if native is None else native.layout))
+    elif native is None:
+        stages.append(Carry(runner))
+    return job.with_stages(stages)

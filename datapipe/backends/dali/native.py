@@ -4,20 +4,23 @@ import copy
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from datapipe.backends.dali.runtime import DaliError, DaliField, Graph, Runner, byte_strings
+from datapipe.backends.dali.runtime import DaliError, DaliField, Graph, Runner, as_parts, byte_strings
+from datapipe.base.batch import Part
 from datapipe.base.errors import DataError, describe, listing
 from datapipe.base.field_names import check_field, flatten, name_of, nest
 from datapipe.base.memory import as_tensor
 from datapipe.base.options import integer, one_of, plain
-from datapipe.base.rng import SampleKey
+from datapipe.base.rng import BatchKeys, SampleKey
+from datapipe.pipeline.reading import Read
 from datapipe.sources.base import Metadata, Sample
 from datapipe.sources.indexed import Reader
+from datapipe.sources.request import ColumnRequest
 from datapipe.sources.splitting import Subset
 
 # What DALI was seen to decode as the Python decoders do. It refuses or misreads other variants.
@@ -79,7 +82,7 @@ def has_files(reader: Any) -> bool:
     """Whether a reader's samples are encoded files, with no step of a subclass's that DALI would bypass."""
     reader = unsplit(reader)
     return (
-        hasattr(reader, "_encoded") and reader._fresh_samples and not (reader._keeps_epoch or reader._keeps_generator)
+        reader._decoded_by_backends and reader._fresh_samples and not (reader._keeps_epoch or reader._keeps_generator)
     )
 
 
@@ -87,6 +90,8 @@ class NativeReader(Reader):
     """Stands in for a reader that `has_files`."""
 
     thread_safe = True
+    feeds_operators = False
+    """Whether DALI takes the samples next, so that those on a GPU stay there."""
 
     def __init__(self, reader: Reader, runner: Runner, hints: Hints, lenient: bool) -> None:
         super().__init__()
@@ -110,14 +115,11 @@ class NativeReader(Reader):
         return self._outer._origin_of(index)
 
     def _release_handles(self) -> None:
+        self._runner.close()
         self._files._release_handles()
 
     def _inner(self, key: SampleKey) -> SampleKey:
-        reader = self._outer
-        while isinstance(reader, Subset):
-            key = reader._inner(key)
-            reader = reader.reader
-        return key
+        return self._outer._routes(BatchKeys.of([key]))[0].keys[0]
 
     def layout(self, name: str) -> str:
         """DALI's names for the axes of a field, if it is a picture."""
@@ -155,9 +157,13 @@ class NativeReader(Reader):
             warnings.warn(f"{problem}. Such files are decoded without it.", stacklevel=2)
         return False
 
-    def read(self, keys: Iterable[SampleKey], metadata: bool) -> tuple[dict[str, DaliField], list[Metadata]]:
-        """The decoded batch. Samples that differ in their fields are an error."""
-        keys = [self._inner(key) for key in keys]
+    def _read_whole(self, request: ColumnRequest, metadata: bool) -> tuple[list[Part], list[Metadata]]:
+        fields, notes = self._decoded(request.keys, metadata)
+        return as_parts(fields, to_host=not self.feeds_operators), notes
+
+    def _decoded(self, outer: BatchKeys, metadata: bool) -> tuple[dict[str, DaliField], list[Metadata]]:
+        """Samples that differ in their fields are an error."""
+        keys = list(self._outer._routes(outer)[0].keys)
         samples = self._files._encoded(keys, self._takes, metadata=metadata)
         names = samples[0].names
         if any(sample.names != names and set(sample.names) != set(names) for sample in samples):
@@ -209,7 +215,7 @@ class NativeReader(Reader):
 
     def _assemble_keyed(self, key: SampleKey) -> Sample:
         try:
-            columns, (metadata,) = self.read([key], metadata=True)
+            columns, (metadata,) = self._decoded(BatchKeys.of([key]), metadata=True)
         except DaliError as error:
             sample = self._files._read_keyed(self._inner(key))  # If the file is damaged, this says how.
             problem = f"DALI can't decode it ({describe(error)})"
@@ -218,6 +224,16 @@ class NativeReader(Reader):
             warnings.warn(f"{self._origin_of(key.sample)}: {problem}, so it is decoded without it.", stacklevel=2)
             return sample
         return nest({name: column[0].cpu() for name, column in columns.items()}), metadata
+
+
+class NativeRead(Read):
+    """Takes the place of a job's read."""
+
+    reader: NativeReader
+    changes_fields = True
+
+    def release(self) -> None:
+        self.reader.close()
 
 
 def _obstacle(kind: str, header: Any, on_gpu: bool) -> str | None:

@@ -9,12 +9,14 @@ import re
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from datapipe.base.batch import Columns, Part, parts_of
+from datapipe.base.columns import Listed, Stacked
 from datapipe.base.memory import raw_bytes
 from datapipe.base.optional import require
 from datapipe.base.ranks import default_threads
@@ -164,6 +166,19 @@ class Runner:
     def close(self) -> None:
         with self._lock:
             self._idle = deque(maxlen=_KEPT)
+
+
+def as_parts(fields: Mapping[str, DaliField], to_host: bool) -> list[Part]:
+    """DALI's fields as a batch's columns. With `to_host`, samples that lie apart leave the GPU, to be stacked."""
+    columns = Columns()
+    for name, field in fields.items():
+        if not isinstance(field, list):
+            columns[name] = Stacked(field)
+        elif len({value.dtype for value in field}) == 1:
+            columns[name] = Listed([value.cpu() for value in field] if to_host else field)
+        else:
+            return parts_of({key: own[row].cpu() for key, own in fields.items()} for row in range(len(field)))
+    return [Part(None, columns)]
 
 
 def feedable(column: DaliField) -> Any:

@@ -288,4 +288,4 @@ def test_workers_and_dalis_threads_follow_the_cores(tmp_path, monkeypatch, cores
     for module in (choice, dali_runtime):
         monkeypatch.setattr(module, "default_threads", lambda: cores)
     with dp.DataLoader(TarReader(shard(tmp_path), crop=16), backend="dali", num_workers=given) as loader:
-        assert (loader.num_workers, loader.backend.job._runner.threads) == (workers, threads)
+        assert (loader.num_workers, loader.backend.job.stages[0].reader._runner.threads) == (workers, threads)

@@ -137,34 +137,6 @@ def test_pointwise_batch_transforms_give_what_sample_transforms_give(kind):
     assert set(early.keys(True, True)) == set(late.keys(True, True))
 
 
-@pytest.mark.parametrize("kind", [dp.PadCollator, dp.ConcatCollator])
-@pytest.mark.parametrize(
-    "transform",
-    [
-        dp.AddNoise("surface/x", 1),
-        dp.CenterOfMass("surface/x", "c"),
-        dp.SubsamplePoints("surface/x", 2),
-        dp.KNearestNeighbors("surface/x", "surface/x", 1),
-        dp.BoundingBoxFilter("surface/x", [0] * 3, [9] * 3),
-        dp.FieldSlice({"surface/p": {-1: [0]}}),
-        dp.RandomFlip(grids={"surface/p": [0]}),
-    ],
-    ids=lambda transform: type(transform).__name__,
-)
-def test_batch_transforms_that_would_mix_samples_or_padding_are_refused(kind, transform):
-    with pytest.raises(dp.DataError, match=f"from {kind.__name__}.*Move it"):
-        first_batch(kind(GROUPS, connectivity=FACES), batch_transforms=[transform])
-
-
-@pytest.mark.parametrize("transform", [dp.RandomRotate("surface/x"), dp.Scale("surface/x", "speed")], ids=repr)
-def test_a_value_for_each_sample_applies_when_padded_and_is_refused_when_joined(transform):
-    collator = dp.PadCollator(GROUPS, connectivity=FACES)
-    early, late = first_batch(collator, transforms=transform), first_batch(collator, batch_transforms=transform)
-    assert torch.equal(early["surface", "x"], late["surface", "x"])
-    with pytest.raises(dp.DataError, match="ConcatCollator"):
-        first_batch(dp.ConcatCollator(GROUPS, connectivity=FACES), batch_transforms=transform)
-
-
 def test_with_the_mask_padding_is_left_out_of_centres_and_neighbours():
     steps = [
         dp.CenterOfMass("surface/x", "c", mask_key="point_mask/surface"),

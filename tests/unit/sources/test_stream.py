@@ -1,26 +1,11 @@
 import itertools
 
-import numpy as np
 import pytest
 import torch
-from toys import Jitter, frozen, ids, run
+from toys import Jitter, Simulation, frozen, ids, run
 
 import datapipe as dp
 from datapipe.testing import check_reader
-
-
-class Simulation(dp.StreamReader):
-    """Yields one array again and again, changed in place."""
-
-    def __init__(self, size=23, **options):
-        super().__init__(**{"shuffle_buffer": 5} | options)
-        self.size = size
-
-    def _iter_samples(self):
-        state = np.zeros((), np.int64)
-        for step in range(self.size):
-            state[...] = step
-            yield {"id": state, "row": np.arange(30)}, {"step": step}
 
 
 def make(reader=None, **options):

@@ -1,0 +1,79 @@
+"""Loading the samples of a catalog of files: what the array readers and the reader of tensor shards share."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from datapipe.arrays.filling import read_parts
+from datapipe.arrays.layout.catalog import Catalog
+from datapipe.arrays.layout.index import SampleIndex
+from datapipe.arrays.layout.slots import Entries
+from datapipe.base.batch import Part
+from datapipe.base.memory import UnpooledMemory
+from datapipe.base.rng import BatchKeys
+from datapipe.base.schema import Schema, opened, overlaid
+from datapipe.sources.indexed import Reader
+from datapipe.sources.request import ColumnRequest, as_array
+
+
+class CatalogReader(Reader):
+    """A subclass sets `_catalog` and `_index`, and defines `_stored_schema`."""
+
+    thread_safe = True
+    _fresh_samples = True
+    _catalog: Catalog
+    _index: SampleIndex
+
+    @abstractmethod
+    def _stored_schema(self, labels: bool) -> Schema:
+        """The samples as they are read. With `labels`, files may be read for them."""
+
+    def __len__(self) -> int:
+        return self._index.size
+
+    def _entries(self) -> Entries:
+        """Values and metadata are asked for in separate calls, and a file is checked for changes once for all."""
+        return Entries(self._catalog, self._sample_notes.setdefault("stamps", {}))
+
+    def _read_parts(self, request: ColumnRequest, shortcuts: bool) -> list[Part]:
+        return read_parts(self._entries(), self._index, request, shortcuts)
+
+    def _load_parts(self, request: ColumnRequest) -> list[Part]:
+        return self._read_parts(request, shortcuts=True)
+
+    def _load_sample(self, index: int) -> dict[str, Any]:
+        keys = BatchKeys.of([self._current_key._replace(sample=index)])
+        (part,) = self._read_parts(ColumnRequest(keys, UnpooledMemory()), shortcuts=False)
+        return {name: as_array(column.samples()[0]) for name, column in (part.columns or {}).items()}
+
+    def _known_schema(self, *, probe: bool = False) -> Schema:
+        schema = overlaid(self._stored_schema(probe), self._describe_fields())
+        # A subclass's own `_load_sample` or `__getitem__` may change the fields.
+        schema = schema if type(self)._load_parts is CatalogReader._load_parts else opened(schema)
+        return self._probed(schema) if probe else schema
+
+    def _get_field_names(self) -> list[str]:
+        own = type(self)._load_sample is CatalogReader._load_sample
+        return list(self._stored_schema(False)) if own else super()._get_field_names()
+
+    @property
+    def _supports_coordinated_subsampling(self) -> bool:
+        return True
+
+    @property
+    def _block_sizes(self) -> np.ndarray:
+        return self._index.blocks
+
+    @property
+    def _trajectory_sizes(self) -> np.ndarray | None:
+        return self._index.trajectories
+
+    def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        return self._index.time_spans(indices)
+
+    def _origin_of(self, index: int) -> str:
+        return self._catalog.place(int(self._index.locate(np.array([index])).files[0]))
+
+    def _release_handles(self) -> None:
+        self._catalog.close()

@@ -1,0 +1,198 @@
+"""The first stages of a job: from a task to its samples."""
+
+import logging
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from datapipe.base.batch import Batch, Part, Stage, shared_buffer
+from datapipe.base.columns import Stacked
+from datapipe.base.errors import describe
+from datapipe.base.rng import BatchKeys, CarriedGlobals, SampleKey, seed_globals
+from datapipe.pipeline.replay import StreamReplay
+from datapipe.sources.base import Metadata
+from datapipe.sources.indexed import Reader, Route
+from datapipe.sources.request import ColumnRequest, Shared
+from datapipe.sources.stream import StreamReader
+
+_log = logging.getLogger("datapipe")
+_SUBSTITUTES_TRIED = 64
+
+
+class Read(Stage):
+    """Asks each reader behind a split or a mix for its share of the batch: whole if it can, and else one by one.
+
+    Args:
+        replace: Put another sample in the place of one that can't be read.
+        pad_value: Have samples that differ in length padded with this as they are read.
+    """
+
+    kind = "read"
+
+    def __init__(self, reader: Reader, replace: bool = False, pad_value: float | None = None) -> None:
+        self.reader, self.replace, self.pad_value = reader, replace, pad_value
+        self.runs_user_code = reader._runs_user_code
+
+    def run(self, batch: Batch) -> None:
+        routes, seeds = self.reader._routes(batch.keys), batch.seeds and self.runs_user_code
+        metadata: list[Any] = [None] * len(batch)
+        if seeds and any(route.pending for route in routes):
+            batch.carried = [CarriedGlobals(key.bits("globals reader")) for key in batch.keys]
+        shared = Shared() if len(routes) > 1 else None
+        left, failure = [], None
+        # Members that are not thread-safe may share a library, so they take turns with each other too.
+        with self.reader._take_turn() if routes[0].reader is not self.reader else nullcontext():
+            for route in routes:
+                try:
+                    if self._read_whole(batch, route, shared, seeds, metadata):
+                        continue
+                except Exception as error:
+                    failure = describe(error)  # Reading the samples one by one shows which is at fault.
+                left.append(route)
+            if shared is not None:
+                shared.gather.run()
+            if left:
+                self._read_each(batch, left, seeds, metadata)
+        if failure is not None and not batch.failures:
+            _log.warning("A batch could only be read one sample at a time. Reading it whole gave: %s", failure)
+        batch.metadata = metadata if batch.wants_metadata else None
+        if shared is not None and shared.buffers and not left:
+            _unite(batch)
+
+    def _read_whole(self, batch: Batch, route: Route, shared: Shared | None, seeds: bool, metadata: list[Any]) -> bool:
+        request = ColumnRequest(route.keys, batch.memory)
+        if not route.pending:
+            request.pad_value = self.pad_value
+            request.shared, request.places, request.total = shared, route.places, len(batch)
+        if seeds:
+            seed_globals(batch.keys[0].bits("globals reader"))
+        if (found := route.reader._read_whole(request, batch.wants_metadata)) is None:
+            return False
+        parts, own = found
+        batch.parts += [route.holding(part) for part in parts]
+        for place, item in zip(route.places_in(batch), own, strict=False):
+            metadata[place] = item | route.metadata
+        return True
+
+    def _read_each(self, batch: Batch, routes: list[Route], seeds: bool, metadata: list[Any]) -> None:
+        batch.unbatched, bare = True, []
+        wanted = [(place, n, row) for n, route in enumerate(routes) for row, place in enumerate(route.places_in(batch))]
+        found: list[dict[int, Any]] = [{} for _ in routes]
+        for place, number, row in sorted(wanted):
+            route, key = routes[number], batch.keys[place]
+            try:
+                found[number][row], own = self._sample(batch, place, key, route, row, seeds)
+            except Exception as error:
+                route, own = self._substitute(batch, place, error, seeds)
+            metadata[place] = own | route.metadata
+            if route.reader._gives_bare_items:
+                bare.append(place)
+        for route, items in zip(routes, found, strict=True):
+            if items:
+                rows = None if len(items) == len(route.keys) else np.array(list(items))
+                batch.parts.append(route.holding(Part(rows, items=list(items.values()))))
+        batch.bare = bare
+
+    def _sample(self, batch: Batch, place: int, key: SampleKey, route: Route, row: int, seeds: bool) -> Any:
+        if batch.carried:
+            batch.carried[place] = CarriedGlobals(key.bits("globals reader"))
+        elif seeds:
+            seed_globals(key.bits("globals reader"))
+        with batch.carried[place] if batch.carried else nullcontext():
+            return route.reader._read_keyed(route.keys[row])
+
+    def _substitute(self, batch: Batch, place: int, error: Exception, seeds: bool) -> tuple[Route, Metadata]:
+        """Add a sample that stands in for the one at `place`, or raise that one's error."""
+        key, size = batch.keys[place], len(self.reader)
+        failure = self.reader._sample_failure(key.sample, error)
+        for tried in range(_SUBSTITUTES_TRIED if self.replace and size > 1 else 0):
+            bits = key.bits(f"substitute {tried}")
+            other = key._replace(sample=(key.sample + 1 + bits % (size - 1)) % size, occurrence=bits >> 1)
+            (route,) = self.reader._routes(BatchKeys.of([other]))
+            if seeds and route.pending and not batch.carried:
+                batch.carried = [CarriedGlobals(key.bits("globals reader")) for key in batch.keys]
+            try:
+                data, metadata = self._sample(batch, place, other, route, 0, seeds)
+            except Exception:
+                continue
+            batch.parts.append(Part(np.array([place]) if len(batch) > 1 else None, None, [data], route.pending))
+            batch.failures.append(f"{failure} Sample {other.sample} takes its place.")
+            return route, metadata | {"replaced": True, "replaced_index": key.sample, "error": str(failure)}
+        if self.replace:
+            failure.args = (f"{failure} No readable sample was found to take its place.",)
+        raise failure from error
+
+
+def _unite(batch: Batch) -> None:
+    """Make one part of members that all read into the same buffers."""
+    tables = [part.columns or {} for part in batch.parts]
+    buffers = {name: shared_buffer([table.get(name) for table in tables]) for table in tables for name in table}
+    if all(buffer is not None for buffer in buffers.values()):
+        batch.parts = [Part(None, {name: Stacked(buffer) for name, buffer in buffers.items() if buffer is not None})]
+
+
+class MemberTransforms(Stage):
+    """Runs the transforms of a mix's members, each on its own samples. It follows the read, so nothing is replaced."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self.runs_user_code = reader, reader._runs_user_code
+
+    def run(self, batch: Batch) -> None:
+        with self._reader._take_turn() if self.runs_user_code else nullcontext():
+            batch.parts = [done for part in batch.parts for done in self._transformed(batch, part)]
+        batch.carried = None
+
+    def _transformed(self, batch: Batch, part: Part) -> list[Part]:
+        places, parts = batch.places_of(part), [Part(None, part.columns, part.items)]
+        for chain, keys in part.pending:
+            own = Batch(keys, batch.memory, parts)
+            own.carried = batch.carried and [batch.carried[place] for place in places]
+            try:
+                for stage in chain.stages:
+                    stage.run(own)
+            finally:
+                batch.at_fault = None if own.at_fault is None else places[own.at_fault]
+            parts, batch.unbatched = own.parts, batch.unbatched or own.unbatched
+        return [done.within(part.places) for done in parts]
+
+
+class ReadStream(Stage):
+    """Takes a task's batch from its part of a stream, and keeps that part open for the next."""
+
+    kind = "read"
+
+    def __init__(self, reader: StreamReader) -> None:
+        self.reader, self.runs_user_code = reader, reader._runs_user_code
+        self._replays: dict[int, StreamReplay] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_replays": {}}
+
+    def release(self) -> None:
+        self._replays.clear()
+
+    def run(self, batch: Batch) -> None:
+        reader, task = self.reader, batch.task
+        if task.number < 0:
+            return
+        # An open part is put back only after a sound read, since a generator that has raised would seem to have ended.
+        replay = self._replays.pop(task.part.part, None)
+        if replay is None or replay.part != task.part or replay.next_batch > task.number:
+            replay = StreamReplay(reader, task.part, batch.seeds and self.runs_user_code)
+        while replay.next_batch <= task.number:
+            with reader._take_turn():
+                items = replay.take()
+        self._replays[task.part.part] = replay
+        if not items:
+            batch.ended = True
+            return
+        if batch.seeds:
+            seed_globals(items[0][1].bits("globals reader"))
+        # A batch may reach into the next pass, which its keys must not be mistaken for.
+        batch.keys = BatchKeys.of([key._replace(epoch=0, occurrence=key.epoch) for _, key in items])
+        with reader._take_turn():
+            samples = [reader._sample_keyed(item, key) for item, key in items]
+        batch.parts, batch.unbatched = [Part(None, items=[data for data, _ in samples])], self.runs_user_code
+        batch.metadata = [metadata for _, metadata in samples] if batch.wants_metadata else None
+        batch.bare = range(len(items) if reader._gives_bare_items else 0)

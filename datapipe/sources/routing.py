@@ -1,0 +1,84 @@
+"""Readers that are made of other readers. Each says which member holds a sample, and all else follows from that."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from datapipe.base.errors import DataError
+from datapipe.base.rng import BatchKeys, SampleKey
+from datapipe.sources.base import Sample
+from datapipe.sources.indexed import Reader, Route
+from datapipe.storage.location import Location
+
+
+class RoutingReader(Reader):
+    """A subclass defines `_routes`, `_schema` and the sizes of its blocks and trajectories."""
+
+    def __init__(self, members: Sequence[Reader], **reader_options: Any) -> None:
+        super().__init__(**reader_options)
+        self._members = list(members)
+        self.thread_safe = all(member.thread_safe for member in members)
+        # A member that is not in shards is one block, which a window shuffle would hardly mix with the others.
+        self._reads_whole_shards = all(member._reads_whole_shards for member in members)
+        self._has_shards = any(member._has_shards for member in members)
+
+    @abstractmethod
+    def _routes(self, keys: BatchKeys) -> list[Route]: ...
+
+    def _routes_to(self, indices: Sequence[int] | np.ndarray) -> list[Route]:
+        indices = np.asarray(indices, np.int64)
+        return self._routes(BatchKeys(0, 0, indices, np.zeros_like(indices)))
+
+    def _load_sample(self, index: int) -> Any:
+        return self._assemble_keyed(self._key_for(index))[0]
+
+    def _assemble_keyed(self, key: SampleKey) -> Sample:
+        (route,) = self._routes(BatchKeys.of([key]))
+        data, metadata = route.reader._read_keyed(route.keys[0])
+        for chain, keys in route.pending:
+            data = chain.on_sample(data, keys[0], seeds=False)
+        return data, metadata | route.metadata
+
+    def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        if self._trajectory_sizes is None:
+            return None
+        spans = np.empty((2, len(indices)), np.int64)
+        for route in self._routes_to(indices):
+            if (found := route.reader._time_spans(route.keys.indices)) is None:
+                raise DataError(
+                    f"Dataset {route.member} has no time windows, and others do. Split each before mixing them."
+                )
+            spans[:, slice(None) if route.places is None else route.places] = found
+        return spans[0], spans[1]
+
+    def _shards_holding(self, indices: np.ndarray) -> Collection[Any]:
+        found = (
+            shard for route in self._routes_to(indices) for shard in route.reader._shards_holding(route.keys.indices)
+        )
+        return list(dict.fromkeys(found))
+
+    def _origin_of(self, index: int) -> str:
+        (route,) = self._routes_to([index])
+        return route.reader._origin_of(route.keys[0].sample)
+
+    @property
+    def _source_locations(self) -> list[Location]:
+        return [location for member in self._members for location in member._source_locations]
+
+    @property
+    def _runs_user_code(self) -> bool:
+        return any(member._runs_user_code for member in self._members)
+
+    @property
+    def _shape_advice(self) -> str:
+        return "".join(dict.fromkeys(member._shape_advice for member in self._members))
+
+    def _release_handles(self) -> None:
+        for member in self._members:
+            member._release_handles()
+
+    def close(self) -> None:
+        for member in self._members:
+            member.close()

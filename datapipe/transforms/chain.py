@@ -1,0 +1,187 @@
+"""A list of transforms as stages: built-in ones work on whole columns, and users' code on what it was written for."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from tensordict import TensorDict
+
+from datapipe.base.batch import Batch, Columns, Part, Stage
+from datapipe.base.columns import Listed, Stacked
+from datapipe.base.errors import DataError
+from datapipe.base.field_names import flatten, nest_checked
+from datapipe.base.memory import Memory
+from datapipe.base.rng import BatchKeys, SampleKey, Scope, is_user_code, seed_globals
+from datapipe.base.schema import Schema
+from datapipe.transforms.base import Transform, called, carried
+from datapipe.transforms.common import FieldTransform
+from datapipe.transforms.table import Table, TensorDictTable
+
+Keys = BatchKeys | Sequence[SampleKey]
+
+
+class _Step(NamedTuple):
+    stage: str
+    """What its draws are keyed on."""
+    transform: Any
+    schema: Schema
+    """Of what it is given."""
+    is_users: bool
+
+    def call(self, data: Any, keys: Keys, seeds: bool, grouping: Any = None) -> Any:
+        if seeds and self.is_users:
+            seed_globals(keys[0].bits(f"globals {self.stage}"))
+        with Scope(keys, self.stage, schema=self.schema, grouping=grouping):
+            return called(self.transform, data)
+
+    def apply(self, table: Table, keys: Keys) -> None:
+        table.schema = self.schema
+        with Scope(keys, self.stage):
+            self.transform._apply(table)
+
+
+def is_columnar(transform: Any) -> bool:
+    """Whether it is a built-in transform, with no `__call__` of a subclass's in the way."""
+    return isinstance(transform, FieldTransform) and type(transform).__call__ is FieldTransform.__call__
+
+
+class OnSample:
+    """Runs a batch transform on one sample, as a batch of one."""
+
+    def __init__(self, transform: Callable[[Any], Any]) -> None:
+        self.transform = transform
+
+    @classmethod
+    def of(cls, transform: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return transform if is_columnar(transform) else cls(transform)
+
+    def __call__(self, data: Any) -> Any:
+        if not isinstance(data, TensorDict):
+            return self.transform(data)
+        return called(self.transform, data.unsqueeze(0))[0]
+
+
+class Chain:
+    """Transforms whose draws are keyed on their place in the whole list, host stage first.
+
+    So moving the last host transform to the front of the device stage changes none of its draws. Building a chain
+    carries `schema` through it, which raises for a key that a complete schema lacks.
+    """
+
+    def __init__(self, transforms: Sequence[Callable[[Any], Any]], schema: Schema, first: int = 0) -> None:
+        self._steps = []
+        for place, transform in enumerate(transforms, first):
+            inner = transform.transform if isinstance(transform, OnSample) else transform
+            self._steps.append(_Step(f"transform {place}", transform, schema, is_user_code(inner)))
+            schema = carried(inner, schema)
+        self.schema = schema
+        self.runs_user_code = any(step.is_users for step in self._steps)
+        self.stages = [kind(list(steps)) for kind, steps in itertools.groupby(self._steps, _stage_for)]
+        """For samples that are not collated yet."""
+
+    def __bool__(self) -> bool:
+        return bool(self._steps)
+
+    def on_sample(self, data: Any, key: SampleKey, seeds: bool) -> Any:
+        """With `seeds`, the global generators are seeded for users' code, and the caller restores them."""
+        for step in self._steps:
+            data = step.call(data, [key], seeds)
+        return data
+
+    def on_batch(self, data: Any, keys: BatchKeys, grouping: Any) -> Any:
+        """Run on a collated batch. The caller restores the global generators."""
+        for columnar, steps in itertools.groupby(self._steps, lambda step: is_columnar(step.transform)):
+            if columnar and isinstance(data, TensorDict):
+                table = TensorDictTable(data, grouping)
+                for step in steps:
+                    step.apply(table, keys)
+                data, grouping = table.result()
+                continue
+            grouping = grouping and grouping._replace(counts=None)
+            for step in steps:
+                data = step.call(data, keys, True, grouping)
+        return data
+
+
+class _EachSample(Stage):
+    """Users' functions. A run of them takes the batch apart once."""
+
+    def __init__(self, steps: list[_Step]) -> None:
+        self._steps = steps
+        self.runs_user_code = any(step.is_users for step in steps)
+
+    def run(self, batch: Batch) -> None:
+        samples, seeds = batch.samples(), batch.seeds and batch.carried is None
+        for place, key in enumerate(batch.keys):
+            batch.at_fault = place
+            with batch.carried[place] if batch.carried else nullcontext():
+                for step in self._steps:
+                    samples[place] = step.call(samples[place], [key], seeds)
+        batch.parts, batch.at_fault, batch.unbatched = [Part(None, items=samples)], None, True
+
+
+class _Columnwise(_EachSample):
+    """Built-in transforms, which take the columns as they lie."""
+
+    def run(self, batch: Batch) -> None:
+        items = [item for part in batch.parts for item in part.items or ()]
+        if (items and len(batch) == 1) or not all(isinstance(i, TensorDict) and not i.batch_dims for i in items):
+            unbatched = batch.unbatched
+            super().run(batch)
+            batch.unbatched = unbatched
+            return
+        batch.tabulate()
+        batch.parts = [part._replace(columns=self._transformed(batch, part)) for part in batch.parts]
+
+    def _transformed(self, batch: Batch, part: Part) -> Columns:
+        keys, columns = batch.keys.take(part.places), part.columns or {}
+        try:
+            return self._applied(dict(columns), keys, batch.memory)
+        except DataError as error:
+            failure = error
+        # A built-in transform changes nothing in place, so it can be tried again to find the sample at fault.
+        samples = {name: column.samples() for name, column in columns.items()}
+        for row, place in enumerate(batch.places_of(part)):
+            batch.at_fault = place
+            self._applied({name: Listed([values[row]]) for name, values in samples.items()}, [keys[row]], batch.memory)
+        batch.at_fault = None
+        raise failure
+
+    def _applied(self, columns: Columns, keys: Keys, memory: Memory) -> Columns:
+        table = Table(columns, len(keys), memory)
+        for step in self._steps:
+            step.apply(table, keys)
+        return table.columns
+
+
+class _Batchable(_EachSample):
+    """Users' transforms that say that a stacked batch comes out as its samples would."""
+
+    def run(self, batch: Batch) -> None:
+        tables = [{name: c.packed(batch.memory) for name, c in (part.columns or {}).items()} for part in batch.parts]
+        if not all(table and all(isinstance(column, Stacked) for column in table.values()) for table in tables):
+            return super().run(batch)
+        for number, (part, table) in enumerate(zip(batch.parts, tables, strict=True)):
+            keys = batch.keys.take(part.places)
+            data = nest_checked({name: vars(c)["values"].contiguous() for name, c in table.items()}, (len(keys),))
+            for step in self._steps:
+                data = step.call(data, keys, batch.seeds)
+            if not isinstance(data, TensorDict) or data.batch_size[:1] != (len(keys),):
+                raise DataError(f"{self._steps[-1].transform!r} is batchable, so it must keep the batch's batch_size.")
+            columns: Columns = {name: _column(values, len(keys)) for name, values in flatten(data).items()}
+            batch.parts[number] = part._replace(columns=columns)
+
+
+def _column(values: Any, size: int) -> Stacked | Listed:
+    return (
+        Listed([values[row : row + 1].squeeze(0) for row in range(size)])
+        if hasattr(values, "batch_size")
+        else Stacked(values)
+    )
+
+
+def _stage_for(step: _Step) -> type[_EachSample]:
+    if is_columnar(step.transform):
+        return _Columnwise
+    return _Batchable if isinstance(step.transform, Transform) and step.transform.batchable else _EachSample
