@@ -15,6 +15,7 @@ validation:
 nav:
   - index.md
   - Tutorials:
+      - tutorials/training.md
       - tutorials/point-clouds.md
       - tutorials/time-stepping.md
       - tutorials/weather.md
@@ -32,6 +33,7 @@ nav:
       - formats/matlab.md
       - formats/vtk.md
   - Guides:
+      - guides/schema.md
       - guides/selection.md
       - guides/splits.md
       - guides/transforms.md
@@ -52,6 +54,7 @@ nav:
   - Extending:
       - extending/reader.md
       - extending/array-format.md
+      - extending/backend.md
       - extending/plugins.md
   - Reference:
       - reference/api.md
@@ -59,6 +62,7 @@ nav:
       - reference/guarantees.md
       - reference/limits.md
       - reference/benchmarks.md
+      - reference/platforms.md
   - Internals:
       - internals/architecture.md
       - internals/contributing.md
