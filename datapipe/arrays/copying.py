@@ -69,14 +69,15 @@ class Reads:
         """Plan one copy from all the files, if there are few and each is mapped."""
         if not (self._shortcuts and len(slots.distinct) <= MAX_FILES and isinstance(out, np.ndarray) and out.size):
             return False
-        files = []
+        files, first = [], slots.distinct[0].layout.fields[name]
         for entry in slots.distinct:
             field = entry.layout.fields[name]
-            if (frames := field.plain_frames) is None or (buffer := _mapped(frames[0])) is None:
+            frames = field.plain_frames if field.outer_axes == first.outer_axes else None
+            if frames is None or (buffer := _mapped(frames[0])) is None:
                 return False
             files.append(MappedRows(buffer, frames[1], frames[2]))
         self._gather = self._gather or Gather()
-        self._gather.add(out, files, slots.sources, slots.frames(field), moved)
+        self._gather.add(out, files, slots.sources, slots.frames(first), moved)
         return True
 
     def copy_end_to_end(self, name: str, slots: Slots, out: np.ndarray) -> bool:

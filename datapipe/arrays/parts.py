@@ -18,7 +18,7 @@ from datapipe.storage.location import Location, Origin
 _PART_KEYS = ("path", "format", "file_pattern", "storage_options")
 
 
-class Part(NamedTuple):
+class PathPart(NamedTuple):
     format: Format
     origins: list[Origin]
     single: bool
@@ -97,7 +97,7 @@ def _has_format(reader: Any) -> bool:
     return reader._array_format is not None or _has_hook(type(reader))
 
 
-def find_parts(reader: Any, path: Any, pattern: str | None, storage: Any) -> dict[str, Part]:
+def find_parts(reader: Any, path: Any, pattern: str | None, storage: Any) -> dict[str, PathPart]:
     """The parts of `path` by label. Anything but a dict is one part, labelled ""."""
     own = ReaderFormat(reader) if _has_format(reader) else None
     if not isinstance(path, dict):
@@ -111,13 +111,13 @@ def find_parts(reader: Any, path: Any, pattern: str | None, storage: Any) -> dic
     return parts
 
 
-def settled_axis(reader: Any, parts: Mapping[str, Part]) -> int | str | None:
+def settled_axis(reader: Any, parts: Mapping[str, PathPart]) -> int | str | None:
     """What the reader's format, or else that of the first part, takes `sample_axis="auto"` for."""
     leader = ReaderFormat(reader) if _has_format(reader) else next(iter(parts.values())).format
     return leader.sample_axis
 
 
-def _part(reader: Any, own: ReaderFormat | None, path: Any, pattern: str | None, storage: Any, role: str) -> Part:
+def _part(reader: Any, own: ReaderFormat | None, path: Any, pattern: str | None, storage: Any, role: str) -> PathPart:
     if isinstance(path, dict):
         if "path" not in path:
             raise DataError(f"{role} is a dict, so it needs a 'path', beside its 'format' and that format's options.")
@@ -148,12 +148,12 @@ def _detected(
     return _format_of(kind, role), kind
 
 
-def _found(format: Format, claims: Any, path: Any, pattern: str | None, storage: Any) -> Part:
+def _found(format: Format, claims: Any, path: Any, pattern: str | None, storage: Any) -> PathPart:
     origins, single = _origins(path, claims, pattern, storage)
     for origin in {type(origin): origin for origin in origins}.values():
         if not isinstance(origin, format.origin_type):
             raise DataError(f"{origin}: {format!r} can't open a {type(origin).__name__}. Give it a format that can.")
-    return Part(format, origins, single, isinstance(path, list | tuple))
+    return PathPart(format, origins, single, isinstance(path, list | tuple))
 
 
 def _origins(path: Any, claims: Any, pattern: str | None, storage: Any) -> tuple[list[Origin], bool]:

@@ -59,7 +59,7 @@ class _Rows(NamedTuple):
     starts: np.ndarray | None
 
 
-class Contents:
+class ShardHeader:
     """A shard's header, checked against the index."""
 
     def __init__(self, blob: _HeldBlob, samples: int, fields: Mapping[str, torch.dtype]) -> None:
@@ -114,7 +114,7 @@ class Shard(Origin):
     def __init__(self, location: Location, entry: Mapping[str, Any], fields: Mapping[str, torch.dtype]) -> None:
         self.location, self.entry, self._fields = location, entry, fields
         self._blob: _HeldBlob | None = None
-        self._contents: Contents | None = None
+        self._header: ShardHeader | None = None
         self._stamp: Any = None
         self._holders: set[Hashable] = set()
         self._opening, self._fetching, self._counting = ForkSafeLock(), ForkSafeLock(), ForkSafeLock()
@@ -153,18 +153,18 @@ class Shard(Origin):
                 self._blob, self._stamp = _HeldBlob(blob), stamp
             return self._blob
 
-    def contents(self) -> Contents:
-        blob, contents = self._current_blob(), self._contents
-        if contents is None or contents.blob is not blob:
+    def header(self) -> ShardHeader:
+        blob, header = self._current_blob(), self._header
+        if header is None or header.blob is not blob:
             try:
-                contents = self._contents = Contents(blob, self.entry["samples"], self._fields)
+                header = self._header = ShardHeader(blob, self.entry["samples"], self._fields)
             except DataError:
                 raise
             except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
                 raise DataError(
                     f"{self.location}: the shard is damaged ({describe(error)}). Copy or write it again."
                 ) from error
-        return contents
+        return header
 
     def hold(self, holder: Hashable) -> None:
         """Read the whole shard, and serve reads from memory until every holder has dropped it."""
@@ -196,8 +196,8 @@ class ShardFormat(Format):
         self._schema = schema
 
     def open(self, origin: Shard) -> Source:
-        contents, described = origin.contents(), dict(self._schema)
-        if not contents.ragged:
-            return Source(contents.arrays(self._schema), described=described)
-        row = functools.partial(contents.arrays, self._schema)
+        header, described = origin.header(), dict(self._schema)
+        if not header.ragged:
+            return Source(header.arrays(self._schema), described=described)
+        row = functools.partial(header.arrays, self._schema)
         return RaggedSource(row(0), described=described, row=row)

@@ -102,7 +102,7 @@ class TensorShardsReader(CatalogReader):
             entry = self._catalog.entry(number, strict=not number)
             with errors_naming(entry):
                 for name, field in entry.layout.fields.items():
-                    if field.time_axis is not None and shard.contents().differs_along(name, field.time_axis - 1):
+                    if field.time_axis is not None and shard.header().differs_along(name, field.time_axis - 1):
                         raise DataError(
                             f"the trajectories in {name!r} differ in their number of time steps. To take windows of "
                             "them, write the shards with samples_per_shard=1."

@@ -161,3 +161,13 @@ def test_reader_passes_the_authors_checks_and_reopens_after_close(datasets, name
 @pytest.mark.parametrize("name", dict.fromkeys(name for name, _, only in BACKENDS if only is None))
 def test_backend_passes_the_authors_checks(name):
     check_backend(name)
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_built_in_reader_loads_whole_batches_and_its_schema_is_that_of_its_samples(datasets, name):
+    reader = datasets(name).reader
+    with dp.DataLoader(dp.MultiDataset(reader, reader), GLOBAL_BATCH, shuffle=True, collate_metadata=True) as mixed:
+        list(mixed)
+    assert bool(mixed.stats.unbatched) == isinstance(reader, TwoMethods)
+    found = {field: (info.dtype, info.shape) for field, info in reader.schema.items()}
+    assert found == {field: (dtype, shape) for field, (dtype, shape, _) in frozen(reader[0][0]).items()}

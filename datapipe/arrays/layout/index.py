@@ -35,7 +35,7 @@ class SampleIndex:
         return None
 
     def locate(self, indices: np.ndarray) -> StoredAt:
-        """The spot of each sample or, for a window, of its first frame."""
+        """Where each sample is stored or, for a window, its first frame."""
         if self._one_each:
             return StoredAt(indices, np.zeros(len(indices), np.int64))
         return StoredAt(*runs_holding(self._offsets, indices))
@@ -77,17 +77,17 @@ class WindowIndex(SampleIndex):
         rows, windows = np.divmod(within, self._counts[series])
         return rows, self._all_starts[self._start_offsets[series] + windows]
 
-    def _spots(self, rows: np.ndarray, frames: np.ndarray) -> StoredAt:
+    def _stored_at(self, rows: np.ndarray, frames: np.ndarray) -> StoredAt:
         files, times = runs_holding(self._frame_offsets, frames)
         return StoredAt(files, rows, times)
 
     def locate(self, indices: np.ndarray) -> StoredAt:
-        return self._spots(*self._first_frames(indices))
+        return self._stored_at(*self._first_frames(indices))
 
     def locate_frames(self, indices: np.ndarray, samples: np.ndarray, steps: np.ndarray) -> tuple[StoredAt, StoredAt]:
-        """The spots of these windows, and of the frames that lie `steps` after the start of `indices[samples]`."""
+        """Where these windows are stored, and the frames that lie `steps` after the start of `indices[samples]`."""
         rows, first = self._first_frames(indices)
-        return self._spots(rows, first), self._spots(rows[samples], first[samples] + steps)
+        return self._stored_at(rows, first), self._stored_at(rows[samples], first[samples] + steps)
 
 
 def _window_starts(length: int, gap_after: np.ndarray | None, window: TimeWindow) -> np.ndarray:

@@ -62,7 +62,8 @@ class Slots:
     _shares: list[FileShare] | None = None
 
     def __init__(self, at: StoredAt, entries: Entries, samples: np.ndarray | None = None) -> None:
-        self._rows, self._times, self.samples = at.rows, at.times, samples
+        self._rows, self.samples = at.rows, samples
+        self._times: Any = at.times
         self._number(files := at.files.tolist(), entries)
         if any(entry.layout.ragged for entry in self.distinct):
             ragged = [entries[file].layout.ragged for file in files]
@@ -91,6 +92,8 @@ class Slots:
         """Each slot's number among the frames of its file, which run through the samples and then through time."""
         if field.time_axis is None:
             return self._rows
+        if field.sample_axis is None:
+            return self._times
         return self._rows * np.array([entry.layout.frames for entry in self.distinct])[self.sources] + self._times
 
     @property

@@ -6,6 +6,7 @@ import tempfile
 import weakref
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -75,6 +76,21 @@ def test_the_members_of_a_mix_fill_one_buffer(tmp_path, monkeypatch):
     paths = [write_hdf5(tmp_path / f"{n}.h5", {"u": np.full((4, 2), n)}) for n in range(3)]
     mix = dp.MultiDataset(paths[0], dp.MultiDataset(*paths[1:]))
     assert allocated(monkeypatch, dp.DataLoader(mix, 12, shuffle=True, num_workers=0)) == 1
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_windows_of_several_files_share_a_series_that_has_no_sample_axis(tmp_path, mixed):
+    for number, steps in enumerate((4, 5)):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file["t"] = 100.0 * number + np.arange(steps)
+            file["u"] = file["t"][()] + 10 * np.arange(3)[:, None]
+            file["t"].dims[0].label, file["u"].dims[0].label, file["u"].dims[1].label = "step", "run", "step"
+    options = {"sample_axis": "run", "time_window": {"inputs": 2, "axis": "step"}}
+    members = [HDF5Reader(path, **options) for path in sorted(tmp_path.iterdir())]
+    dataset = dp.MultiDataset(*members) if mixed else dp.Dataset(HDF5Reader(tmp_path, **options))
+    with dp.DataLoader(dataset, len(dataset)) as loader:
+        assert run(loader) == [frozen(torch.stack([data for data, _ in dataset]))]
+    assert loader.stats.unbatched == 0
 
 
 def test_samples_that_differ_on_two_axes_or_in_dtype_are_still_read_whole(tmp_path):
