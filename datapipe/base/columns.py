@@ -277,7 +277,7 @@ def _rows_beside(lead: Packed, other: Column, broadcasts: bool) -> torch.Tensor 
     if not isinstance(other, Packed):
         return None
     if isinstance(lead, Stacked):
-        return other.values if isinstance(other, Stacked) else None
+        return other.values if isinstance(other, Stacked | Padded if lead.unsure else Stacked) else None
     from_end = lead.axis - len(lead.shape)
     if isinstance(other, Stacked):
         if other.unsure and isinstance(lead, Padded):

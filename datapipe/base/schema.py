@@ -100,7 +100,9 @@ class Schema(Mapping[str, FieldInfo]):
     def without(self, names: Collection[str]) -> "Schema":
         """With these fields gone. Indices into one of them go on to count the rows of another on the same points."""
         kept = on_new_points(self, names) if names else self
-        return Schema({name: info for name, info in kept.items() if name not in names}, complete=self.complete)
+        gone = dict.fromkeys(names)
+        fields = {name: _referring(info, gone, ("indexes",)) for name, info in kept.items() if name not in gone}
+        return Schema(fields, complete=self.complete)
 
     def renamed(self, names: Mapping[str, str]) -> "Schema":
         """With each field in `names` under its new name, also where others refer to it."""
@@ -165,13 +167,18 @@ def on_same_points(schema: Schema, names: Sequence[str]) -> Schema:
 
 
 def on_new_points(schema: Schema, names: Collection[str]) -> Schema:
-    """With these fields on points of their own, as after a subsample. Indices into the old points don't follow."""
+    """With these fields on points of their own, as after a subsample.
+
+    Indices go on to count a field that stays on the old points. If none does they keep their target, so that a
+    collator still checks them.
+    """
     heirs: dict[str, str | None] = {}
     for name in names:
         old = points_of(schema, name)
         staying = [other for other in schema if other not in names and points_of(schema, other) == old]
         heirs[name] = old if old in staying else next(iter(staying), None)
-    fields = {name: _referring(info, heirs, ("points", "indexes")) for name, info in schema.items()}
+    found = {name: heir for name, heir in heirs.items() if heir is not None}
+    fields = {name: _referring(_referring(i, heirs, ("points",)), found, ("indexes",)) for name, i in schema.items()}
     first = next(iter(names)) if len(names) > 1 else None
     moved = {name: fields.get(name, info_of(schema, name)).replace(points=first) for name in names}
     return Schema(fields | moved, complete=schema.complete)
@@ -216,7 +223,8 @@ def _may_have(info: FieldInfo, shape: tuple[int | None, ...], trusted: bool) -> 
     """Whether a field still has its declared axes. A function may have cropped them, but not added or turned any."""
     if len(shape) != len(info.dims):
         return False
-    return trusted or shape == info.shape or sorted(map(str, shape)) != sorted(map(str, info.shape or ()))
+    changed = [pair for pair in zip(info.shape or (), shape, strict=True) if pair[0] not in (None, pair[1])]
+    return trusted or {old for old, _ in changed}.isdisjoint(new for _, new in changed)
 
 
 def observed(schema: Schema, sample: Mapping[str, Any]) -> Schema:
@@ -259,6 +267,8 @@ def _agreed(infos: list[FieldInfo]) -> FieldInfo:
         key: next((getattr(info, key) for info in infos if getattr(info, key)), getattr(infos[0], key))
         for key in ("mask", "mask_axis", "indexes", "sizes")
     }
+    if len(masks := dict.fromkeys(info.mask for info in infos if info.mask)) > 1:
+        known["mask"] = " or ".join(masks)  # No field has this name, so whatever needs the mask says so.
     known |= {key: common(getattr(info, key) for info in infos) for key in ("dtype", "origin", "part")}
     if common(None if info.shape is None else len(info.shape) for info in infos) is not None:
         known["shape"] = tuple(map(common, zip(*(info.shape or () for info in infos), strict=True)))

@@ -29,7 +29,7 @@ def as_indices(name: str, column: Joined | Padded, points: list[int], group: str
             raise DataError(
                 f"connectivity {name!r} runs from {int(values.min())} to {int(values.max())}, but that sample has "
                 f"{count} points in group {group!r}. Indices start at 0, and don't survive subsampling or filtering "
-                "of the points."
+                "of the points: drop them with Purge."
             )
         out[part] = values
         if isinstance(column, Joined):

@@ -1,10 +1,11 @@
 """Batches of samples that differ in their number of points."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from tensordict import TensorDict
 
 from datapipe.base.batch import Batch, Columns, Part, Stage
@@ -27,6 +28,10 @@ class _Layout(NamedTuple):
     """For each field that is not stacked, its group and the axis of its points."""
     indexed: dict[str, str]
     """The group that each connectivity field points into."""
+
+
+def _target(schema: Schema, name: str) -> str:
+    return schema[name].indexes or ""
 
 
 class Collator(Stage):
@@ -79,11 +84,17 @@ class Collator(Stage):
         fields = {name: self._stacked(name, column, memory) for name, column in columns.items() if name not in ragged}
         fields |= {name: column.values for name, column in ragged.items()}
         for name, group in indexed.items():
-            fields[name] = as_indices(name, ragged[name], counts[group], group, memory)
+            column = ragged.get(name) or self._one_row_each(fields[name])
+            fields[name] = as_indices(name, column, counts[group], group, memory)
         for group, own in counts.items():
             fields |= self._style.descriptions(group, own)
         batch.data = as_tensordict(fields, (len(batch),) if self._style.padded else ())
         batch.grouping = self._style._replace(fields=dict.fromkeys(columns) | places, counts=counts)
+
+    def _one_row_each(self, stacked: torch.Tensor) -> Joined | Padded:
+        if self._style.padded:
+            return Padded(stacked, [stacked.shape[1]] * len(stacked), 0)
+        return Joined(stacked, [1] * len(stacked), 0)
 
     def added_fields(self, schema: Schema) -> list[str]:
         """The names of the fields that describe a batch of such samples."""
@@ -111,9 +122,13 @@ class Collator(Stage):
             name for name, ndim in ndims.items() if ndim and name not in named and info_of(schema, name).indexes
         ]
         group_of, indexed = self._members(ndims, [*self.connectivity, *declared]), {}
+        loose = {points_of(schema, name) for name in ndims if name not in (*group_of, *named, *declared)}
         for name in [*named, *declared]:
-            # Joined with a slash, the new group's name could clash with a group named after the field's parent.
-            if name in named or self._on_points_of(schema, name, group_of):
+            # Indices with a row for each point, as neighbours have, are stacked like the other fields of those points.
+            own, counted = points_of(schema, name), info_of(schema, name).indexes or ""
+            by_point = own in loose or own == points_of(schema, counted)
+            if name in named or (self._on_points_of(schema, name, group_of) and not by_point):
+                # Joined with a slash, the new group's name could clash with a group named after the field's parent.
                 group_of.setdefault(name, name.replace("/", "_"))
         for name, key in named.items():
             target = self.connectivity[key]
@@ -122,6 +137,11 @@ class Collator(Stage):
             indexed[name] = target if target in group_of.values() else group_of[target]
         axes = self._axes({name: ndims[name] for name in group_of}, schema)
         for name in declared:
+            if not self._style.padded and not self._on_points_of(schema, name, ndims):
+                raise DataError(
+                    f"{name!r} indexes {_target(schema, name)!r}, which a function has renamed or dropped. Use Rename "
+                    f"or Purge for that, or give {self._name} the points in connectivity."
+                )
             # A window's first axis is its time, which indices don't count.
             fields_there = [
                 f for f in self._on_points_of(schema, name, group_of) if axes[f] or not info_of(schema, f).part
@@ -131,9 +151,9 @@ class Collator(Stage):
         return _Layout({name: (group, axes[name]) for name, group in group_of.items()}, indexed)
 
     @staticmethod
-    def _on_points_of(schema: Schema, name: str, fields: Mapping[str, str]) -> list[str]:
+    def _on_points_of(schema: Schema, name: str, fields: Iterable[str]) -> list[str]:
         """Those of `fields` that lie on the points which `name` indexes."""
-        target = schema[name].indexes or ""
+        target = _target(schema, name)
         found = [field for field in fields if points_of(schema, field) == points_of(schema, target)]
         return sorted(found, key=lambda field: field != target)
 

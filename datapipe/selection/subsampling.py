@@ -181,7 +181,9 @@ def subsampled(schema: Schema, group: Subsampling, axes: Mapping[str, int] | Non
     for name, axis in axes.items():
         fields[name] = info = resized(info_of(schema, name), axis, size)
         if group.if_short == "pad":
-            fields[name] = info.replace(mask=group.mask_name, mask_axis=axis)
+            # No one field marks the padding of samples that were stored padded, so whatever needs that says so.
+            mask = f"{info.mask} and {group.mask_name}" if info.mask else group.mask_name
+            fields[name] = info.replace(mask=mask, mask_axis=axis)
     rows = [name for name, axis in axes.items() if is_points_axis(fields[name], axis)]
     if group.if_short == "pad":
         dim = next(

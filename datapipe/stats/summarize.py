@@ -1,5 +1,6 @@
 """The last stage of the job that measures a data set: it reduces each sample in the worker that loaded it."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,10 +8,9 @@ import numpy as np
 import torch
 
 from datapipe.base.batch import Batch, Stage
-from datapipe.base.errors import DataError, choices
+from datapipe.base.errors import DataError, choices, listing
 from datapipe.base.field_names import (
     by_name,
-    check_field,
     expanded,
     flatten,
     matching,
@@ -62,25 +62,26 @@ class Summarize(Stage):
         return summary
 
     def _measured(self, fields: Fields, schema: Schema) -> list[tuple[str, str]]:
-        """Each field to measure, with the name under which it counts. Only the parts of a time window are pooled."""
+        """Each field to measure, with the name under which it counts. Unasked, only a window's parts are pooled."""
         if self._keys is None:
             floats = [name for name, value in fields.items() if value.is_floating_point()]
             return [(name, short_name(name) if info_of(schema, name).part else name) for name in floats]
         found = [item for key in self._keys for item in expanded([key], fields, "compute_stats: key").items()]
-        return list(
-            dict.fromkeys(
-                (field, field if within(field, key) or _is_stored_apart(info_of(schema, field)) else short_name(field))
-                for field, key in found
+        pairs = list(dict.fromkeys((field, field if within(field, key) else short_name(field)) for field, key in found))
+        if apart := [field for field, name in pairs if field != name and _is_stored_apart(info_of(schema, field))]:
+            warnings.warn(
+                f"compute_stats pools {listing(apart)}, which are stored apart and are no time window. If they are "
+                "different quantities, give their full names as keys.",
+                stacklevel=1,
             )
-        )
+        return pairs
 
     def _channel_axes(self, pairs: list[tuple[str, str]], schema: Schema) -> dict[str, int | str | None]:
-        usual = self._axes.get("")
-        axes = {name: usual for _, name in pairs}
-        if isinstance(usual, str) and (
-            having := {name for field, name in pairs if usual in info_of(schema, field).dims}
-        ):
-            axes = {name: usual if name in having else None for name in axes}
+        usual, infos = self._axes.get(""), [(name, info_of(schema, field)) for field, name in pairs]
+        axes = {name: usual for name, _ in infos}
+        if isinstance(usual, str) and any(usual in info.dims for _, info in infos):
+            named = [(name, info.dims) for name, info in infos if info.shape is not None and all(info.dims)]
+            axes |= {name: None for name, dims in named if usual not in dims}
         for key in sorted(filter(None, self._axes), key=len):
             if not (members := matching(key, axes)):
                 raise DataError(f"channel_axis has {key!r}, which is not measured. {choices(key, axes, 'Keys')}")
@@ -112,7 +113,11 @@ def _from_end(field: str, value: torch.Tensor, given: int | str | None, schema: 
 
 def _lined_up(name: str, fields: Fields, mask_name: str, likely: int) -> torch.Tensor:
     """The mask, lined up with the axes of the field that have its shape. Where several do, it starts at `likely`."""
-    check_field(mask_name, fields, f"compute_stats: for {name!r}, the mask")
+    if mask_name not in fields:
+        raise DataError(
+            f"compute_stats: for {name!r}, the mask {mask_name!r} is not a field. Keep it among the fields, or name "
+            f"another in masks. {choices(mask_name, fields, 'Fields')}"
+        )
     shape, mask = fields[name].shape, fields[mask_name]
     starts = [start for start in range(len(shape) + 1) if shape[start : start + mask.ndim] == mask.shape]
     if len(starts) > 1:

@@ -78,8 +78,11 @@ class Normalize(FieldTransform):
         for name in self.input_keys:
             if not matching(short_name(name), self._scalings) and not matching(name, self._scalings):
                 self._scaling(name, (), stats_file)
-        self._named_axes: dict[str, int] = {}
-        """Where a Dataset's fields have a `channel_axis` that was given by name, for `inverse`."""
+        self._named_axes: dict[str, int | str] = {}
+        """Where a Dataset's fields have a `channel_axis` that was given by name, for `inverse`.
+
+        Where two Datasets disagree it stays a name, which a bare tensor can't place.
+        """
         self._ready: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def _from_stats(self, stats: Any) -> dict[str, _Scaling]:
@@ -141,7 +144,9 @@ class Normalize(FieldTransform):
             if schema.complete or name in self._scalings or short_name(name) in self._scalings:
                 axis = self._scaling(name, self._other_fields(schema, name)).axis
                 if isinstance(axis, str) and (place := self._declared_axis(schema, name, axis)) is not None:
-                    self._named_axes |= dict.fromkeys([name, short_name(name)], place - len(schema[name].dims))
+                    place -= len(schema[name].dims)
+                    for key in (name, short_name(name)):
+                        self._named_axes[key] = place if self._named_axes.get(key, place) == place else axis
         return schema
 
     def _scaled(self, table: Table, name: str, direction: Callable[..., list[Any]]) -> Column:

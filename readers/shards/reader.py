@@ -1,6 +1,5 @@
 """Tensor shards, as `write_shards` makes them."""
 
-import dataclasses
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
@@ -10,11 +9,10 @@ import numpy as np
 import torch
 
 from datapipe.arrays.catalogued import CatalogReader
-from datapipe.arrays.layout.catalog import Catalog, errors_naming
+from datapipe.arrays.layout.catalog import Catalog
 from datapipe.arrays.layout.describing import schema_of
-from datapipe.arrays.layout.index import SampleIndex, WindowIndex
+from datapipe.arrays.layout.index import SampleIndex
 from datapipe.arrays.layout.sample import ReadOptions
-from datapipe.arrays.layout.timeline import times_of
 from datapipe.base.batch import Part
 from datapipe.base.columns import Column, Listed, Packed
 from datapipe.base.errors import DataError, listing
@@ -22,6 +20,7 @@ from datapipe.base.field_names import Key, check_field, names_of, within
 from datapipe.base.options import check_options, settings
 from datapipe.base.schema import Schema, mixed
 from datapipe.readers.shards.file import Shard, ShardFormat, carrier
+from datapipe.readers.shards.windows import behind_samples, number_windows
 from datapipe.selection.crops import Crop
 from datapipe.selection.subsampling import check_mask_name, subsampled
 from datapipe.selection.windows import TimeWindow
@@ -84,7 +83,7 @@ class TensorShardsReader(CatalogReader):
             sample_axis=0 if dtypes else None,
             static_fields=(),
             defaults={},
-            window=None if time_window is None else _behind_samples(settings(TimeWindow, time_window, "time_window")),
+            window=None if time_window is None else behind_samples(settings(TimeWindow, time_window, "time_window")),
             crop=None if crop is None else settings(Crop, crop, "crop"),
             subsampling=self._subsampling_groups,
             decode_cf=False,
@@ -92,24 +91,11 @@ class TensorShardsReader(CatalogReader):
         )
         self._catalog = Catalog({"": self._shards}, {"": ShardFormat(self._as_stored)}, reading)
         rows = np.array([shard.entry["samples"] for shard in self._shards], np.int64)
-        self._index = SampleIndex(rows) if reading.window is None else self._number_windows(rows, reading.window)
+        self._index = (
+            SampleIndex(rows) if reading.window is None else number_windows(self._catalog, self._shards, whole)
+        )
         self._as_read = self._schema_as_read(reading)
         self._release_handles()
-
-    def _number_windows(self, rows: np.ndarray, window: TimeWindow) -> WindowIndex:
-        frames, times = [], []
-        for number, shard in enumerate(self._shards):
-            entry = self._catalog.entry(number, strict=not number)
-            with errors_naming(entry):
-                for name, field in entry.layout.fields.items():
-                    if field.time_axis is not None and shard.header().differs_along(name, field.time_axis - 1):
-                        raise DataError(
-                            f"the trajectories in {name!r} differ in their number of time steps. To take windows of "
-                            "them, write the shards with samples_per_shard=1."
-                        )
-                frames.append(entry.layout.frames)
-                times.append(times_of(entry.layout, window, entry.place))
-        return WindowIndex(rows, np.array(frames, np.int64), times, window)
 
     def _schema_as_read(self, reading: ReadOptions) -> Schema:
         """Only a crop or a window needs a shard opened for it."""
@@ -173,17 +159,6 @@ def _viewed(column: Column, dtype: torch.dtype) -> Column:
     if isinstance(column, Packed):
         return column.holding(column.values.view(dtype))
     return Listed([value.view(dtype) for value in column.samples()])
-
-
-def _behind_samples(window: TimeWindow) -> TimeWindow:
-    """The window as the array layer counts axes, in which a shard's samples are the first."""
-    if window.axis is None:
-        raise DataError("time_window needs an axis: the time axis of a stored sample, or its dimension name.")
-    if window.across_files:
-        raise DataError("Each sample in tensor shards is a whole trajectory. Leave out the window's across_files.")
-    return (
-        dataclasses.replace(window, axis=window.axis + 1) if type(window.axis) is int and window.axis >= 0 else window
-    )
 
 
 def _folders(path: Any, storage_options: Mapping[str, Any] | None) -> list[Location]:

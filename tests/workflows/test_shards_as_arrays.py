@@ -134,3 +134,19 @@ def test_a_mix_of_shards_fetches_each_of_them_whole_and_once(tmp_path):
             assert len(run(loader)) == 12
         stored = sum(file.stat().st_size for file in tmp_path.glob("*/*.safetensors"))
         assert stored <= server.sent <= 1.1 * stored
+
+
+@pytest.mark.parametrize("fields", [None, ["u"]])
+def test_no_window_of_shards_spans_a_gap_in_the_stored_times(tmp_path, fields):
+    def windows(name, times, **options):
+        samples = [{"u": np.array(own, "f4"), "time": np.array(own)} for own in times]
+        described = dict.fromkeys(samples[0], dp.FieldInfo(dims=("time",)))
+        folder = dp.write_shards(Listed(samples, described=described), tmp_path / name, **options)
+        reader = TensorShardsReader(folder, fields=fields, time_window={"inputs": 1, "axis": "time"})
+        return [int(data["input", "u"]) for data, _ in reader]
+
+    assert windows("alike", [[0, 6, 12, 24, 30], [50, 51, 52, 54, 55]]) == [0, 6, 24, 50, 51, 54]
+    unlike = [[0, 6, 12, 24, 30], [50, 52, 53, 54, 55]]
+    assert windows("apart", unlike, samples_per_shard=1) == [0, 6, 24, 52, 53, 54]
+    with pytest.raises(dp.DataError, match="gaps in 'time' at different steps"):
+        windows("unlike", unlike)

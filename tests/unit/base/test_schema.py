@@ -150,7 +150,7 @@ def test_neighbours_lead_to_their_own_cloud_in_a_joined_batch(clouds):
     assert torch.equal(batch["x"][batch["neighbors_indices"]], batch["neighbors_coords"])
 
 
-@pytest.mark.parametrize("keys", [None, ["u"], ["input/u", "target/u"]])
+@pytest.mark.parametrize("keys", [None, ["input/u", "target/u"]])
 def test_groups_named_input_and_target_are_not_pooled_without_a_window(tmp_path, keys):
     rng = np.random.default_rng(0)
     with h5py.File(path := tmp_path / "pairs.h5", "w") as file:
@@ -185,3 +185,58 @@ def test_a_mix_knows_what_its_members_agree_on(air, tmp_path):
     reader = open_reader(air, fields=["t"])
     assert dp.MultiDataset(reader, reader).schema["t"].labels["level"] == (250, 500, 850)
     assert dp.MultiDataset(reader, tmp_path / "t.npz").schema["t"].shape == (3, None)
+
+
+def test_a_short_key_pools_stored_groups_with_a_warning(tmp_path):
+    path = write_hdf5(tmp_path / "pairs.h5", {"input/u": np.zeros(4), "target/u": np.ones(4)})
+    with pytest.warns(UserWarning, match="pools input/u, target/u, which are stored apart"):
+        assert dp.compute_stats(path, ["u"])["u"].mean == 0.5
+
+
+def test_indices_into_points_that_have_changed_are_shifted_or_refused(spheres):
+    def batch(step):
+        dataset = dp.Dataset(VTKReader(spheres, fields=["points", "cells"]), transforms=step)
+        return next(iter(dp.DataLoader(dataset, 3, collate_fn=dp.ConcatCollator())))
+
+    assert torch.equal(batch(dp.SubsamplePoints(["points"], 99, if_short="keep"))["cells"], batch(None)["cells"])
+    assert batch(dp.Purge(drop_only=["points"]))["cells"].max() < batch(None)["cells"].max()
+    with pytest.raises(dp.DataError, match="don't survive subsampling"):
+        batch(dp.SubsamplePoints(["points"], 4))
+    with pytest.raises(dp.DataError, match="a function has renamed or dropped"):
+        batch(lambda data: data.rename_key_("points", "x"))
+
+
+def test_neighbours_in_no_group_are_stacked_like_their_coordinates_and_shifted(clouds):
+    dataset = dp.Dataset(clouds, transforms=[dp.SubsamplePoints(["x"], 4), dp.KNearestNeighbors("x", "x", 2)])
+    batch = next(iter(dp.DataLoader(dataset, 3, collate_fn=dp.ConcatCollator(["x"]))))
+    assert batch["neighbors_indices"].shape == (3, 4, 2)
+    assert torch.equal(batch["x"][batch["neighbors_indices"]], batch["neighbors_coords"])
+
+
+def test_padding_that_no_one_mask_marks_is_not_measured(clouds, tmp_path):
+    def padded(mask):
+        return {"coordinated_subsampling": {"n_points": 20, "target_keys": ["x"], "if_short": "pad", "mask_key": mask}}
+
+    members = [NumpyReader(clouds, **padded(mask)) for mask in "ab"]
+    twice = TensorShardsReader(dp.write_shards(members[0], tmp_path / "shards"), **padded("b"))
+    for source, mask in [(dp.MultiDataset(*members), "a or b"), (twice, "a and b")]:
+        with pytest.raises(dp.DataError, match=f"the mask '{mask}' is not a field"):
+            dp.compute_stats(source)
+
+
+@pytest.mark.parametrize(
+    "step", [lambda data: data.set("t", data["t"][:, :2].T), lambda data: data.set("twice", 2 * data["t"])]
+)
+def test_a_name_that_a_function_has_put_in_doubt_is_not_guessed_at(air, step):
+    with pytest.raises(dp.DataError, match="'level'"):
+        dp.compute_stats(dp.Dataset(open_reader(air, fields=["t"]), transforms=step), channel_axis="level")
+
+
+def test_an_inverse_refuses_a_name_that_two_datasets_place_differently():
+    normalize = dp.Normalize(["t"], [0, 10], [1, 1], channel_axis="level")
+    for dims in [("level", "x"), ("x", "level")]:
+        dp.Dataset(Listed([{"t": np.zeros((2, 2))}], described={"t": dp.FieldInfo(dims=dims)}), transforms=normalize)
+        if dims[0] == "level":
+            assert normalize.inverse(torch.zeros(2, 2)).tolist() == [[0, 0], [10, 10]]
+    with pytest.raises(dp.DataError, match="no dimension 'level'"):
+        normalize.inverse(torch.zeros(2, 2))

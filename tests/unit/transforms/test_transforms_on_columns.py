@@ -125,3 +125,12 @@ def test_a_function_takes_the_batch_apart_for_its_own_stage_alone(clouds, monkey
     with dp.DataLoader(dp.Dataset(clouds, transforms=steps), 4, collate_fn=dp.PadCollator(), num_workers=0) as loader:
         list(loader)
     assert (sizes, loader.stats.unbatched) == ([4, *["one"] * 4, 4], 1)
+
+
+@pytest.mark.parametrize("kind", [dp.PadCollator, dp.ConcatCollator])
+@pytest.mark.parametrize("keys", [["made", "p"], ["p", "made"]])
+def test_a_field_that_a_batch_function_made_joins_the_collated_ones(clouds, kind, keys):
+    steps = [lambda data: data.set("made", data["x"] + 1), dp.ConcatFields(keys, "v")]
+    (batch,) = dp.DataLoader(dp.Dataset(clouds, batch_transforms=steps), len(SIZES), collate_fn=kind(ON_POINTS))
+    parts = {"made": batch["x"] + 1, "p": batch["p"][..., None]}
+    assert torch.equal(batch["v"], torch.cat([parts[key] for key in keys], -1))
