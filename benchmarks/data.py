@@ -31,6 +31,8 @@ PACKING = 2.0**-12
 HALF = GRID[0] // 2
 MESHES, MESH_POINTS = 4096, (200, 3000)
 MESH_FIELDS = {"positions": (3,), "velocity": (3,), "pressure": ()}
+TIME_LAST, FIELDS = (128, 64, 64, 100), (64, 1024, 1024)
+TABLE, LONG_SERIES = (4_096_000, 16), (1_001_000, 4)
 
 
 def smooth(shape: tuple[int, ...], seed: int, noise: float = 0.01) -> np.ndarray:
@@ -173,6 +175,17 @@ def _tiles(count: int, path: Path) -> None:
     _hdf5(path, {key: np.resize(array, (count, 16, 16)) for key, array in tiles.items()})
 
 
+def _table(path: Path) -> None:
+    rng = np.random.default_rng(0)
+    _hdf5(path, {"x": rng.random(TABLE, np.float32), "row": np.arange(TABLE[0], dtype=np.float32)})
+
+
+def _long_series(path: Path, **options: Any) -> None:
+    values = smooth((1, *LONG_SERIES), 0)[0]
+    values[:, 0] = np.arange(len(values))
+    _hdf5(path, {"u": values}, chunks=(4096, LONG_SERIES[1]), **options)
+
+
 def _series_gzip(path: Path) -> None:
     _hdf5(path, truth(path.parent, "series"), chunks=(1, 1, *SERIES[2:]), compression="gzip", shuffle=True)
 
@@ -282,6 +295,12 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "points-zarr": partial(_clouds, "zarr", partial(_zarr, rows=CHUNK_ROWS)),
     "points-large": _large_clouds,
     "meshes.h5": _meshes,
+    "time-last": partial(_npy, {"u": TIME_LAST}),
+    "fields.h5": lambda path: _hdf5(path, {"u": smooth(FIELDS, 0)}),
+    "large.h5": lambda path: _hdf5(path, {"u": smooth((25, 1000, 1000), 0)}),
+    "table.h5": _table,
+    "long.h5": _long_series,
+    "long-gzip.h5": partial(_long_series, compression="gzip", shuffle=True),
     "series": partial(_npy, {"u": SERIES}),
     "series.h5": _series_gzip,
     "well": _well,

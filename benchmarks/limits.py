@@ -42,7 +42,7 @@ def mapped_hdf5(path: str, keys: tuple[str, ...]) -> Arrays:
     return {key: mapped(path, dataset) for key, dataset in samples.hdf5_fields(path, keys).items()}
 
 
-def _read(path: str) -> bytes:
+def whole_file(path: str) -> bytes:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return os.read(descriptor, os.fstat(descriptor).st_size)
@@ -78,7 +78,7 @@ def numcodecs_grid(path: str, indices: np.ndarray) -> Arrays:
     batch = {key: np.empty((len(indices), *GRID[1:]), np.float32) for key in GRID_KEYS}
     for key, out in batch.items():
         for index, slot in zip(indices.tolist(), out, strict=True):
-            decompress(_read(f"{path}/{key}/c/{index}/0/0"), slot)
+            decompress(whole_file(f"{path}/{key}/c/{index}/0/0"), slot)
     return batch
 
 
@@ -88,7 +88,7 @@ def joined_grid(path: str, indices: np.ndarray) -> Arrays:
 
     batch = {key: np.empty((len(indices), *GRID[1:]), np.float32) for key in GRID_KEYS}
     for key, out in batch.items():
-        decompress(b"".join(_read(f"{path}/{key}/c/{index}/0/0") for index in indices.tolist()), out)
+        decompress(b"".join(whole_file(f"{path}/{key}/c/{index}/0/0") for index in indices.tolist()), out)
     return batch
 
 
@@ -133,7 +133,7 @@ def numcodecs_blocks(path: str, indices: np.ndarray) -> Arrays:
         for first in range(rows.start - rows.start % CHUNK_ROWS, rows.stop, CHUNK_ROWS):
             start, stop = max(first, rows.start), min(first + CHUNK_ROWS, rows.stop)
             for key, width in POINT_WIDTHS.items():
-                packed = _read(f"{path}/{index:05}.zarr/{key}/c/{first // CHUNK_ROWS}/0")
+                packed = whole_file(f"{path}/{index:05}.zarr/{key}/c/{first // CHUNK_ROWS}/0")
                 out = batch[key][slot, start - rows.start : stop - rows.start]
                 if len(out) == CHUNK_ROWS:
                     decompress(packed, out)

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -13,7 +14,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -89,9 +90,25 @@ def warm(path: Path) -> None:
 
 
 def _evict(path: Path) -> None:
-    for name in _files(path):
+    def evict(name: Path) -> None:
         with open(name, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(evict, _files(path)))
+
+
+class SlowMount(NamedTuple):
+    """Where the data folder is seen through slow storage, and a shell command that mounts it afresh."""
+
+    path: Path
+    remount: str | None
+
+    def forget(self, name: str) -> None:
+        if self.remount:
+            subprocess.run(self.remount, shell=True, check=True)
+        else:
+            forked(partial(_evict, self.path / name), timeout=1200)
 
 
 def epochs(loader: Iterable[Any], job: Job) -> Generator[Any, None, None]:
@@ -149,7 +166,8 @@ def _warm_rates(workload: Workload, contender: Contender, job: Job, root: Path, 
 
 def _cold_rate(workload: Workload, contender: Contender, job: Job, root: Path) -> float:
     # Pages that a loader has mapped can't be evicted, so a cold window is a new loader's whole first epoch.
-    _evict(Path(job.path))
+    if not workload.slow:
+        _evict(Path(job.path))
     start = time.perf_counter()
     batches = epochs(contender.open(job), job)
     for _ in range(job.steps):
@@ -159,9 +177,17 @@ def _cold_rate(workload: Workload, contender: Contender, job: Job, root: Path) -
     return job.length / elapsed
 
 
-def rates(workload: Workload, contender: Contender, root: Path, seconds: float) -> list[float]:
+def rates(
+    workload: Workload, contender: Contender, root: Path, seconds: float, mount: SlowMount | None = None
+) -> list[float]:
     """The contender's samples a second in each window. Raises FailedError if it fails or its batches are wrong."""
     path = prepare(root, contender.dataset or workload.dataset)
+    if workload.slow:
+        assert mount is not None
+        warm(path)  # So that only the mount makes a request wait.
+        mount.forget(path.name)
+        job = Job(str(mount.path / path.name), workload.length, workload.batch, str(path))
+        return [forked(partial(_cold_rate, workload, contender, job, root), timeout=600)]
     with store.serve(path) if workload.remote else contextlib.nullcontext(str(path)) as location:
         job = Job(location, workload.length, workload.batch)
         if workload.cold:

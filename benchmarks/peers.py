@@ -83,9 +83,9 @@ def torch(load: Load, name: str = "torch", collate: Collate = _stack) -> dict[st
     return _with_workers(name, partial(_torch, _source(load), collate=collate))
 
 
-def oversubscribed(load: Load) -> dict[str, Contender]:
-    """More workers than cores, for reads that wait on the disk."""
-    return {"torch-many-workers": Contender(partial(_torch, _source(load), 4 * CORES))}
+def many_workers(load: Load, count: int = 4 * CORES) -> dict[str, Contender]:
+    """More workers than cores, for reads that wait on the storage."""
+    return {"torch-many-workers": Contender(partial(_torch, _source(load), count))}
 
 
 def spdl(load: Load, name: str = "spdl", in_flight: int = 0, collate: Collate = _stack) -> dict[str, Contender]:

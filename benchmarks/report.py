@@ -6,12 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.recipes import RECIPES
+from benchmarks.slow import SLOW
 from benchmarks.spec import Target
+from benchmarks.step import STEPS
 from benchmarks.workloads import FURTHER, HEADLINE, WORKLOADS
 
 Results = dict[str, Any]
 Row = dict[str, dict[str, Any]]
 START, END = "<!-- bench:start -->", "<!-- bench:end -->"
+_SECTIONS = {
+    "Whole recipes": RECIPES,
+    "Slow storage: the first epoch, under a model of latency": SLOW,
+    "Single arrays": HEADLINE,
+    "Further workloads": FURTHER,
+}
 
 
 def _role(name: str) -> str:
@@ -71,7 +79,7 @@ def _verdict(name: str, row: Row, target: Target) -> str:
     goals = [(goal, other) for goal, other in ((target.peer, peer), (target.limit, limit)) if goal]
     if not rate or not all(other for _, other in goals):
         return "-"
-    verdict = "yes" if all(rate >= goal * other for goal, other in goals) else "**no**"
+    verdict = "yes" if (any if target.either else all)(rate >= goal * other for goal, other in goals) else "**no**"
     if any("rates" not in row.get(contender, {}) for contender in WORKLOADS[name].contenders):
         verdict += " (contenders missing)"
     if len({result["run"] for result in row.values()}) > 1:
@@ -92,7 +100,7 @@ def _summary(name: str, row: Row, target: Target) -> list[str]:
         f"{limit:,.0f}" if limit else "-",
         _ratio(rate, peer, "{:.2f}x"),
         _ratio(rate, limit, "{:.0%}"),
-        ", ".join(goals),
+        (" or " if target.either else ", ").join(goals),
         _verdict(name, row, target),
     ]
 
@@ -112,13 +120,15 @@ def tables(results: Results) -> str:
         f"{results['machine']}. Samples a second, in the best window of {results['seconds']:g} s. "
         "In brackets, the spread: how far the median window fell below the best."
     ]
-    for title, group in (("Headline", HEADLINE), ("Whole recipes", RECIPES), ("Further workloads", FURTHER)):
+    for title, group in _SECTIONS.items():
         nemo = ["PhysicsNeMo"] if group is HEADLINE else []
         header = ["Workload", "datapipe", *nemo, "Fastest peer", "Limit", "x peer", "Share of limit", "Target", "Met"]
         if lines := [_summary(name, rows[name], t) for name in group if name in rows for t in group[name].targets]:
             parts += [f"### {title}", _table(header, lines)]
-    if lines := [line for name, result in results["scale"].items() for line in _claims(name, result)]:
-        parts += ["### Scale", _table(["Measure", "Figure", "Target", "Met"], lines)]
+    for title, of_step in (("How much slower a training step gets", True), ("Scale", False)):
+        claims = [(name, result) for name, result in results["scale"].items() if (name in STEPS) == of_step]
+        if lines := [line for name, result in claims for line in _claims(name, result)]:
+            parts += [f"### {title}", _table(["Measure", "Figure", "Target", "Met"], lines)]
     if lines := [[WORKLOADS[name].title, _everyone(row)] for name, row in rows.items()]:
         parts += ["### Every contender", _table(["Workload", "Samples a second (spread)"], lines)]
     parts.append("Versions: " + ", ".join(f"{name} {version}" for name, version in results["versions"].items()) + ".")
@@ -126,17 +136,21 @@ def tables(results: Results) -> str:
 
 
 def headline(results: Results) -> str:
-    """The README's short table."""
-    lines = []
-    for name in (name for name in HEADLINE if name in results["workloads"]):
-        row = results["workloads"][name]
-        (nemo, _), (peer, _), (limit, _) = _sides(row)
-        for target in HEADLINE[name].targets:
-            rate, _ = _fastest(row, [target.contender])
-            ratios = [_ratio(rate, nemo, "{:.1f}x"), _ratio(rate, peer, "{:.1f}x"), _ratio(rate, limit, "{:.0%}")]
-            lines.append([_title(name, target), f"{rate:,.0f}", *ratios])
-    header = ["Workload", "Samples a second", "x PhysicsNeMo", "x fastest peer", "Share of limit"]
-    return f"Shuffled, from a warm page cache, on {results['machine']}:\n\n{_table(header, lines)}"
+    """The README's short tables."""
+    parts = []
+    for lead, group in (
+        (f"Whole recipes, shuffled, from a warm page cache, on {results['machine']}:", RECIPES),
+        ("The first epoch on slow storage. It is a model of latency, in which every request waits:", SLOW),
+    ):
+        lines = []
+        for name in (name for name in group if name in results["workloads"]):
+            row = results["workloads"][name]
+            (rate, _), (_, (peer, _), (limit, _)) = _fastest(row, ["datapipe"]), _sides(row)
+            ratios = [_ratio(rate, peer, "{:.1f}x"), _ratio(rate, limit, "{:.0%}")]
+            lines.append([group[name].title, f"{rate:,.0f}", *ratios])
+        if lines:
+            parts += [lead, _table(["Workload", "Samples a second", "x fastest peer", "Share of limit"], lines)]
+    return "\n\n".join(parts)
 
 
 def _everyone(row: Row) -> str:

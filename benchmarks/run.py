@@ -17,15 +17,25 @@ from typing import Any
 
 from benchmarks import data, measure, report
 from benchmarks.recipes import RECIPES
-from benchmarks.scale import CLAIMS
+from benchmarks.scale import SCALE
+from benchmarks.slow import SLOW
 from benchmarks.spec import CORES
+from benchmarks.step import STEPS
 from benchmarks.workloads import FURTHER, HEADLINE, WORKLOADS
 
 PROJECT = Path(__file__).resolve().parent.parent
-GROUPS = {"headline": list(HEADLINE), "recipes": list(RECIPES), "further": list(FURTHER), "scale": list(CLAIMS)}
+GROUPS = {
+    "headline": list(HEADLINE),
+    "recipes": list(RECIPES),
+    "slow": list(SLOW),
+    "further": list(FURTHER),
+    "step": list(STEPS),
+    "scale": list(SCALE),
+}
+CLAIMS = STEPS | SCALE
 # Slow imports, by the contender that needs them. They are made once, and every child inherits them.
 IMPORTS = {
-    "datapipe": ["datapipe", "datapipe.readers"],
+    "datapipe": ["datapipe", "datapipe.readers.hdf5.reader", "datapipe.readers.zarr.reader", "hdf5plugin", "psutil"],
     "physicsnemo": ["physicsnemo.datapipes"],
     "grain": ["grain"],
     "spdl": ["spdl.pipeline"],
@@ -57,7 +67,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--contenders", type=names, default=families, help=f"full names, or: {', '.join(families)}")
     parser.add_argument("--seconds", type=float, default=0.5, help="the length of a window (default: 0.5)")
     parser.add_argument("--rounds", type=int, default=3, help="the turns that a row's leaders get (default: 3)")
-    parser.add_argument("--data", type=Path, default=PROJECT / ".bench-data", help="where data is written (8 GB)")
+    parser.add_argument("--data", type=Path, default=PROJECT / ".bench-data", help="where data is written (9 GB)")
+    parser.add_argument("--slow-mount", type=Path, help="the same folder on slow storage, for the slow rows")
+    parser.add_argument("--remount", help="a shell command that mounts it afresh; without one, its files are evicted")
     parser.add_argument("--json", type=Path, help="save the results here, merged into those that the file holds")
     parser.add_argument("--render", action="store_true", help="measure nothing; report the results in --json")
     parser.add_argument("--write-docs", action="store_true", help="update the docs' tables and chart")
@@ -68,6 +80,9 @@ def _arguments() -> argparse.Namespace:
         parser.error(f"unknown contenders {unknown}. Choose from: {', '.join(sorted(contenders))}")
     if arguments.render and not (arguments.json and arguments.json.exists()):
         parser.error("--render needs --json with an existing file")
+    if not arguments.slow_mount and not arguments.render and set(arguments.only) & set(SLOW):
+        print("The slow rows are skipped, as there is no --slow-mount.", file=sys.stderr)
+        arguments.only = [name for name in arguments.only if name not in SLOW]
     return arguments
 
 
@@ -105,6 +120,7 @@ def _run(arguments: argparse.Namespace, results: report.Results) -> bool:
     os.environ.update(OFFLINE)
     data.marker(root, "shards-datapipe").unlink(missing_ok=True)  # They are the work of the code under test.
     _preload(arguments.contenders)
+    mount = arguments.slow_mount and measure.SlowMount(arguments.slow_mount.absolute(), arguments.remount)
     results.update(_setting(arguments.seconds))
     for name, contender in _steps(arguments, results):
         row, key = (
@@ -118,7 +134,7 @@ def _run(arguments: argparse.Namespace, results: report.Results) -> bool:
                 result["figures"] = CLAIMS[name](root, arguments.seconds)
             else:
                 workload = WORKLOADS[name]
-                rates = measure.rates(workload, workload.contenders[contender], root, arguments.seconds)
+                rates = measure.rates(workload, workload.contenders[contender], root, arguments.seconds, mount)
                 result.setdefault("rates", []).extend(rates)
         except measure.FailedError as error:
             result["error"], failed = str(error), True

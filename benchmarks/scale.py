@@ -1,10 +1,12 @@
 """The scale claims. Each returns figures: what was measured, its value and unit, and its upper bound if it has one."""
 
+import contextlib
 import ctypes
 import re
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +24,7 @@ Figure = dict[str, Any]
 SAME_COST = 1.2
 
 
-def _figure(what: str, value: float, unit: str, at_most: float | None = None) -> Figure:
+def figure_of(what: str, value: float, unit: str, at_most: float | None = None) -> Figure:
     return {"what": what, "value": value, "unit": unit, "at_most": at_most}
 
 
@@ -51,36 +53,36 @@ def _tenfold(sources: dict[str, Any], batch: int, seconds: float, **options: Any
         found, memory[name] = forked(partial(_cost, sources[name], batch, seconds, options))
         cost[name] = min(found, cost.get(name, found))
     return [
-        *(_figure(f"cost a sample, {name}", cost[name], "µs") for name in sources),
-        _figure(f"cost a sample, {large} over {small}", cost[large] / cost[small], "x", SAME_COST),
-        *(_figure(f"anonymous memory, {name}", memory[name], "MB") for name in sources),
+        *(figure_of(f"cost a sample, {name}", cost[name], "µs") for name in sources),
+        figure_of(f"cost a sample, {large} over {small}", cost[large] / cost[small], "x", SAME_COST),
+        *(figure_of(f"anonymous memory, {name}", memory[name], "MB") for name in sources),
     ]
 
 
-def _ready(root: Path, name: str) -> Path:
+def ready(root: Path, name: str) -> Path:
     warm(prepare(root, name))
     return root / name
 
 
 def more_samples(root: Path, seconds: float) -> list[Figure]:
-    sources = {"50,000 samples": _ready(root, "tiles-50k.h5"), "500,000 samples": _ready(root, "tiles-500k.h5")}
+    sources = {"50,000 samples": ready(root, "tiles-50k.h5"), "500,000 samples": ready(root, "tiles-500k.h5")}
     return _tenfold(sources, 250, seconds)
 
 
 def more_files(root: Path, seconds: float) -> list[Figure]:
     """Once across the number of files that are kept open, which is 1,024, and once beyond it."""
-    files = [file for name in ("grid-small", "grid-small-more") for file in sorted(_ready(root, name).iterdir())]
+    files = [file for name in ("grid-small", "grid-small-more") for file in sorted(ready(root, name).iterdir())]
     pairs = [{f"{count:,} files": files[:count] for count in (small, 10 * small)} for small in (1000, 2000)]
     return [figure for sources in pairs for figure in _tenfold(sources, 50, seconds)]
 
 
 def more_points(root: Path, seconds: float) -> list[Figure]:
-    sources = {"a block of 1M points": _ready(root, "points-hdf5"), "a block of 10M": _ready(root, "points-large")}
+    sources = {"a block of 1M points": ready(root, "points-hdf5"), "a block of 10M": ready(root, "points-large")}
     return _tenfold(sources, 2, seconds, coordinated_subsampling=ours.subsampling(method="block"))
 
 
 def epoch_start(root: Path, seconds: float) -> list[Figure]:
-    path = _ready(root, "grid.h5")
+    path = ready(root, "grid.h5")
 
     def waits(step: float) -> tuple[float, float]:
         loader, first, later = ours.loader(ours.reader("HDF5Reader", path), 64), [], []
@@ -98,8 +100,8 @@ def epoch_start(root: Path, seconds: float) -> list[Figure]:
     figures = []
     for step, label in ((0, "no training step"), (0.002, "a 2 ms step")):
         first, later = forked(partial(waits, step))
-        figures.append(_figure(f"wait for an epoch's first batch, {label}", first, "ms"))
-        figures.append(_figure(f"wait for a later batch, {label}", later, "ms"))
+        figures.append(figure_of(f"wait for an epoch's first batch, {label}", first, "ms"))
+        figures.append(figure_of(f"wait for a later batch, {label}", later, "ms"))
     return figures
 
 
@@ -109,7 +111,7 @@ def import_time(root: Path, seconds: float) -> list[Figure]:
     def best() -> float:
         return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
 
-    return [_figure("import datapipe, after torch and tensordict", forked(best), "s", 0.3)]
+    return [figure_of("import datapipe, after torch and tensordict", forked(best), "s", 0.3)]
 
 
 def huge_plan(root: Path, seconds: float) -> list[Figure]:
@@ -131,16 +133,62 @@ def huge_plan(root: Path, seconds: float) -> list[Figure]:
     figures, state = [], None
     for when in ("at an epoch's start", "on resume"):
         elapsed, memory, state = forked(partial(first_batch, state))
-        figures.append(_figure(f"first batch of 10M samples, {when}", elapsed, "ms"))
-        figures.append(_figure(f"anonymous memory for 10M samples, {when}", memory, "MB"))
+        figures.append(figure_of(f"first batch of 10M samples, {when}", elapsed, "ms"))
+        figures.append(figure_of(f"anonymous memory for 10M samples, {when}", memory, "MB"))
     return figures
 
 
-CLAIMS: dict[str, Callable[[Path, float], list[Figure]]] = {
+def _peak_megabytes(work: Callable[[], Any]) -> float:
+    """The most by which this process and its children grow during `work`. Pages that they share count once."""
+    import psutil
+
+    def held() -> float:
+        total = 0
+        for process in [psutil.Process(), *psutil.Process().children()]:
+            with contextlib.suppress(OSError):
+                rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+                total += sum(map(int, re.findall(r"Pss_(?:Anon|Shmem):\s*(\d+)", rollup)))
+        return total * 1024 / 1e6
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            seen.append(held())
+
+    seen, done = [held()], threading.Event()
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    work()
+    done.set()
+    watcher.join()
+    return max(seen) - seen[0]
+
+
+def large_samples(root: Path, seconds: float) -> list[Figure]:
+    """Samples of 100 MB, 16 workers and a budget of 1 GB, for a loop that is slower than the loader."""
+    import datapipe as dp
+
+    def reader() -> Any:
+        return ours.reader("HDF5Reader", [ready(root, "large.h5")] * 40)
+
+    def train(**options: Any) -> float:
+        loader = ours.loader(reader(), 1, num_workers=16, memory_budget="1GB", **options)
+        return _peak_megabytes(lambda: [time.sleep(0.1) for _ in loader])
+
+    def measure() -> float:
+        return _peak_megabytes(partial(dp.compute_stats, reader(), num_workers=16, memory_budget="1GB"))
+
+    ready(root, "large.h5")
+    runs = {"threads": train, "torch workers": partial(train, backend="torch"), "compute_stats": measure}
+    what = "peak memory for 100 MB samples, 16 workers and a budget of 1 GB"
+    return [figure_of(f"{what}, {name}", forked(run), "MB", 1200) for name, run in runs.items()]
+
+
+SCALE: dict[str, Callable[[Path, float], list[Figure]]] = {
     "more-samples": more_samples,
     "more-files": more_files,
     "more-points": more_points,
     "epoch-start": epoch_start,
     "import": import_time,
     "huge-plan": huge_plan,
+    "budget": large_samples,
 }

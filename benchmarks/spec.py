@@ -19,6 +19,7 @@ class Job:
     path: str
     length: int
     batch: int
+    quick_path: str = ""  # The same data where it does not wait, from which a limit may learn offsets.
 
     @property
     def steps(self) -> int:
@@ -51,11 +52,12 @@ class Contender:
 
 @dataclass(frozen=True)
 class Target:
-    """What one datapipe contender must reach: a multiple of the fastest peer, a share of the limit, or both."""
+    """What one datapipe contender must reach: a multiple of the fastest peer, a share of the limit, both or either."""
 
     peer: float | None = 1
     limit: float | None = None
     contender: str = "datapipe"
+    either: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,5 +77,6 @@ class Workload:
     targets: tuple[Target, ...] = (Target(),)
     cold: bool = False
     remote: bool = False
+    slow: bool = False
     ragged: bool = False  # The batch has no axis of samples, so `check` must count them.
     settle: float = 0.5  # Warm up until the first epoch ends, but for at most this many windows.

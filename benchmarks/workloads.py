@@ -7,6 +7,7 @@ from benchmarks import check, data, limits, ours, peers, samples
 from benchmarks.limits import bare
 from benchmarks.recipes import RECIPES
 from benchmarks.samples import hdf5_fields, netcdf_fields, zarr_fields
+from benchmarks.slow import SLOW
 from benchmarks.spec import Contender, Target, Workload
 
 _hdf5_row, _zarr_row = partial(samples.row, hdf5_fields), partial(samples.row, zarr_fields)
@@ -124,7 +125,7 @@ FURTHER = {
     "cold": _grid(
         "grid, HDF5, cold cache",
         "grid.h5",
-        ours.read("HDF5Reader") | peers.torch(_hdf5_row) | peers.oversubscribed(_hdf5_row),
+        ours.read("HDF5Reader") | peers.torch(_hdf5_row) | peers.many_workers(_hdf5_row),
         cold=True,
     ),
     "zarr-blosc": _zarr_layout("Zarr v2, Blosc", "grid-blosc.zarr"),
@@ -188,6 +189,7 @@ FURTHER = {
         | peers.spdl(_zarr_row, in_flight=64)
         | peers.spdl(samples.tensorstore_row, "spdl-tensorstore", in_flight=128)
         | bare(limits.tensorstore_grid, "limit-tensorstore", loops=4),
+        targets=(Target(1, 0.75),),
         remote=True,
     ),
     "custom": _grid(
@@ -198,4 +200,4 @@ FURTHER = {
     ),
 }
 
-WORKLOADS = HEADLINE | RECIPES | FURTHER
+WORKLOADS = RECIPES | SLOW | HEADLINE | FURTHER

@@ -141,7 +141,8 @@ def _add_members(archive: ZipMembers, source: Source) -> None:
         else:
             decode = functools.partial(_inflated, archive, member, header)
             description = {"chunks": header.shape, "compression": "deflate"}
-            source.arrays[name] = WholeArray(decode, id(archive), header.shape, header.dtype, **description)
+            source.arrays[name] = array = WholeArray(decode, id(archive), header.shape, header.dtype, **description)
+            array.stored = archive.blob, archive.offset(member), archive.offset(member) + entry.compress_size
 
 
 def _inflated(archive: ZipMembers, member: str, header: NpyHeader) -> np.ndarray:

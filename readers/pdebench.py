@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from datapipe.arrays import Array, Location, Source
+from datapipe.arrays.boxes import Boxes
 from datapipe.arrays.source import Read, WholeArray
 from datapipe.arrays.stored.views import ArrayView, BroadcastArray, SlicedArray
 from datapipe.base.errors import DataError, listing
@@ -14,6 +15,7 @@ from datapipe.base.options import one_of
 from datapipe.readers.hdf5.arrays import HDF5File, as_array
 from datapipe.readers.hdf5.reader import open_hdf5
 from datapipe.readers.hdf5.trajectories import TrajectoryFormat, TrajectoryReader, labelled
+from datapipe.storage.fetching import Needs
 
 _TEST_SHARE = 0.1
 
@@ -25,7 +27,7 @@ class PDEBenchFormat(TrajectoryFormat):
         self.split = None if split is None else one_of("split", split, ("train", "test"))
 
     def open(self, origin: Location) -> Source:
-        file = HDF5File(origin.blob())
+        file = HDF5File(origin.blob(), by_name=not origin.remote)
         try:
             names = list(file.open())
             if names and all(name.isdecimal() for name in names):
@@ -157,6 +159,12 @@ class _Stacked(ArrayView):
                 f"{first.dtype} {first.shape}. Read the file with HDF5Reader."
             )
         return array
+
+    def add_needs(self, boxes: Boxes | None, needs: Needs) -> None:
+        low, high = boxes or Boxes.whole(self.shape)
+        for (number,) in Boxes(low[:, :1], high[:, :1]).cells([1]).tolist():
+            own = (low[:, 0] <= number) & (number < high[:, 0])
+            self._checked(number).add_needs(Boxes(low[own, 1:], high[own, 1:]), needs)
 
     def read_many(self, reads: Sequence[Read]) -> None:
         shares: dict[int, list[Read]] = {}

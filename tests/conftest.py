@@ -16,6 +16,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def warm_page_cache(monkeypatch):
+    """Whether a local file is fetched ahead must not depend on what else has read from the disk."""
+    monkeypatch.setattr("datapipe.storage.mounts.cache_misses", lambda: 0)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def cache_folder(tmp_path_factory):
     """Keeps tar indexes out of the user's own cache."""

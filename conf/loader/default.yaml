@@ -16,3 +16,4 @@ world_size: null
 on_error: raise
 max_failures: 100
 timeout: null
+memory_budget: null # such as 2GB

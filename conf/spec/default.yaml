@@ -46,3 +46,4 @@ loader:
   steps_per_epoch: null
   on_error: raise
   max_failures: 100
+  memory_budget: null

@@ -9,12 +9,14 @@ from datapipe.arrays.filling import read_parts
 from datapipe.arrays.layout.catalog import Catalog
 from datapipe.arrays.layout.index import SampleIndex
 from datapipe.arrays.layout.slots import Entries
+from datapipe.arrays.needs import add_needs, chunk_waste
 from datapipe.base.batch import Part
 from datapipe.base.memory import UnpooledMemory
 from datapipe.base.rng import BatchKeys
 from datapipe.base.schema import Schema, opened, overlaid
-from datapipe.sources.indexed import Reader
+from datapipe.sources.indexed import ChunkWaste, Reader
 from datapipe.sources.request import ColumnRequest, as_array
+from datapipe.storage.fetching import Needs
 
 
 class CatalogReader(Reader):
@@ -41,6 +43,20 @@ class CatalogReader(Reader):
 
     def _load_parts(self, request: ColumnRequest) -> list[Part]:
         return self._read_parts(request, shortcuts=True)
+
+    @property
+    def _gives_own_columns(self) -> bool:
+        return type(self)._load_parts is CatalogReader._load_parts
+
+    @property
+    def _storage_waits(self) -> bool:
+        return self._catalog.waits
+
+    def _add_needs(self, keys: BatchKeys, needs: Needs) -> None:
+        add_needs(self._catalog, self._index, keys, needs)
+
+    def _chunk_waste(self, keys: BatchKeys) -> list[ChunkWaste]:
+        return list(chunk_waste(self._catalog, self._index, keys)) if self._gives_own_columns else []
 
     def _load_sample(self, index: int) -> dict[str, Any]:
         keys = BatchKeys.of([self._current_key._replace(sample=index)])

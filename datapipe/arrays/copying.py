@@ -12,17 +12,16 @@ from datapipe.arrays.layout.sample import Field
 from datapipe.arrays.layout.slots import FileShare, Slots
 from datapipe.arrays.source import Read
 from datapipe.base.errors import DataError, describe
-from datapipe.base.gathering import MAX_FILES, Gather, MappedRows
+from datapipe.base.gathering import Gather, MappedRows
 from datapipe.base.rng import BatchKeys, SampleKey
 from datapipe.selection.subsampling import Rows
+from datapipe.storage.handles import maps_at_once
 from datapipe.storage.location import Blob
 
 Runs = list[tuple[Any, slice]]
 Targets = np.ndarray | Sequence[np.ndarray]
 """For each slot, where its values go."""
 
-_COPIES_AT_ONCE = 8
-"""A planned copy keeps its file open, even past the budget for descriptors, so only this many wait."""
 _SMALL_SAMPLE = 1 << 16
 """Samples that average less than this take less time to copy than to hand the interpreter over for."""
 
@@ -33,6 +32,7 @@ class Reads:
     def __init__(self, samples: Slots, keys: BatchKeys, shortcuts: bool, gather: Gather | None) -> None:
         """`gather` is that of a mix, which runs it when all members have added their rows."""
         self._shortcuts, self._gather, self._runs_gather = shortcuts, gather, gather is None
+        self._at_once = maps_at_once()
         cut = samples.distinct[0].layout.cuts
         self.draws = [_draw(entry, key) for entry, key in zip(samples.entries, keys, strict=True)] if cut else []
         """For each sample and each of its layout's cuts, the rows that it gets."""
@@ -52,7 +52,7 @@ class Reads:
             if 0 in field.shape:
                 continue
             depth = len(field.outer_axes)
-            whole = self._shortcuts and not field.cuts and field.outer_axes == (0, 1)[:depth]
+            whole = self._shortcuts and field.in_slabs
             if whole and isinstance(out, np.ndarray):
                 self._call(share, name, field.array.gather, depth, share.slabs(field), out, places)
                 continue
@@ -60,14 +60,35 @@ class Reads:
             if whole and len(targets) == 1 and targets[0].flags.c_contiguous:
                 self._call(share, name, field.array.gather, depth, share.slabs(field), targets[0][None], None)
                 continue
-            samples = share.slots if slots.samples is None else slots.samples[share.slots].tolist()
-            draws = [self.draws[sample] for sample in samples] if field.cuts else [[]] * len(targets)
+            draws = self._draws_of(field, slots, share)
             if not (self._shortcuts and self._copy_blocks(field, share, targets, draws)):
                 self._call(share, name, field.array.read_many, _selections(field, share, targets, draws))
 
+    def fill_runs(self, name: str, slots: Slots, out: np.ndarray, moved: np.ndarray | None) -> None:
+        """As `fill`, with one read for each run of consecutive frames."""
+        assert slots.runs is not None
+        starts = slots.runs.slots if moved is None else moved[slots.runs.slots]
+        for share in slots.shares:
+            field, own = share.entry.layout.fields[name], slice(None) if share.places is None else share.places
+            if 0 in field.shape:
+                continue
+            axis = sum(axis < (field.time_axis or 0) for axis in field.frame_axes)
+            counts = slots.runs.counts[own].tolist()
+            stored, before = np.moveaxis(out, 0, axis), (slice(None),) * axis
+            runs = zip(starts[own].tolist(), counts, strict=True)
+            targets = [stored[(*before, slice(start, start + count))] for start, count in runs]
+            reads = _selections(field, share, targets, self._draws_of(field, slots, share), counts)
+            self._call(share, name, field.array.read_many, reads)
+
+    def _draws_of(self, field: Field, slots: Slots, share: FileShare) -> list[list[Runs]]:
+        if not field.cuts:
+            return [[]] * len(share.rows)
+        samples = share.slots if slots.runs is None else slots.runs.samples[share.slots].tolist()
+        return [self.draws[sample] for sample in samples]
+
     def _gathered(self, name: str, slots: Slots, out: Targets, moved: np.ndarray | None) -> bool:
         """Plan one copy from all the files, if there are few and each is mapped."""
-        if not (self._shortcuts and len(slots.distinct) <= MAX_FILES and isinstance(out, np.ndarray) and out.size):
+        if not (self._shortcuts and len(slots.distinct) <= self._at_once and isinstance(out, np.ndarray) and out.size):
             return False
         files, first = [], slots.distinct[0].layout.fields[name]
         for entry in slots.distinct:
@@ -76,7 +97,7 @@ class Reads:
             if frames is None or (buffer := _mapped(frames[0])) is None:
                 return False
             files.append(MappedRows(buffer, frames[1], frames[2]))
-        self._gather = self._gather or Gather()
+        self._gather = self._gather or Gather(self._at_once)
         self._gather.add(out, files, slots.sources, slots.frames(first), moved)
         return True
 
@@ -93,7 +114,7 @@ class Reads:
             if (view := views.get(blob)) is None:
                 if (buffer := _mapped(blob)) is None:
                     return False
-                if len(views) >= _COPIES_AT_ONCE:
+                if len(views) >= self._at_once:
                     views.clear()
                 view = views[blob] = memoryview(buffer)
             target[end : (end := end + size)] = view[start : start + size]
@@ -115,7 +136,7 @@ class Reads:
                     return False
                 copies.append((target[slots], sample[rows]))
         self._copies += copies
-        if len(self._copies) >= _COPIES_AT_ONCE:
+        if len(self._copies) >= self._at_once:
             self._copy()
         return True
 
@@ -155,14 +176,23 @@ def _draw(entry: CatalogEntry, key: SampleKey) -> list[Runs]:
         raise DataError(f"{entry}: {error}") from None
 
 
-def _selections(field: Field, share: FileShare, targets: list[np.ndarray], draws: list[list[Runs]]) -> list[Read]:
+def _selections(
+    field: Field, share: FileShare, targets: list[np.ndarray], draws: list[list[Runs]], counts: list[int] | None = None
+) -> list[Read]:
+    """With `counts`, each target takes that many frames, along an axis in the place of the stored one."""
     reads = []
     selection, part = list(field.everything), list(field.as_stored)
+    if counts is not None:
+        part[field.time_axis or 0] = slice(None)
+    rows, times = share.rows.tolist(), None if field.time_axis is None else share.times.tolist()
     for item, target in enumerate(targets):
         if field.sample_axis is not None:
-            selection[field.sample_axis] = slice(row := int(share.rows[item]), row + 1)
-        if field.time_axis is not None:
-            selection[field.time_axis] = slice(time := int(share.times[item]), time + 1)
+            selection[field.sample_axis] = slice(rows[item], rows[item] + 1)
+        if times is not None:
+            selection[field.time_axis or 0] = slice(times[item], times[item] + (counts[item] if counts else 1))
+        if not field.cuts:
+            reads.append((tuple(selection), target[(*part, ...)]))
+            continue
         for runs in itertools.product(*[draws[item][number] for number in field.cuts.values()]):
             for axis, run in zip(field.cuts, runs, strict=True):
                 selection[axis], part[axis] = run

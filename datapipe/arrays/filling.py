@@ -6,57 +6,39 @@ from collections.abc import Sequence
 import numpy as np
 
 from datapipe.arrays.copying import Reads
-from datapipe.arrays.layout.index import SampleIndex, WindowIndex
+from datapipe.arrays.layout.index import SampleIndex
 from datapipe.arrays.layout.sample import Field
-from datapipe.arrays.layout.slots import Entries, Slots, frame_slots
+from datapipe.arrays.layout.slots import BatchSlots, Entries
 from datapipe.base.batch import Columns, Part
 from datapipe.base.columns import Column, Joined, Listed, Padded, Scattered, Stacked, ragged_axis, with_length
-from datapipe.base.errors import DataError
 from datapipe.base.runs import places_by_run
 from datapipe.sources.request import ColumnRequest
 
 Shape = tuple[int, ...]
+_FEW_FRAMES = 16
 
 
 def read_parts(entries: Entries, index: SampleIndex, request: ColumnRequest, shortcuts: bool = True) -> list[Part]:
     """The requested samples as columns, in a part for each set of fields and dtypes."""
     keys = request.keys
-    if isinstance(index, WindowIndex):
-        owners, steps, _ = frame_slots(len(keys), *index.offsets)
-        at, frames_at = index.locate_frames(keys.indices, owners, steps)
-        samples, frames = Slots(at, entries), Slots(frames_at, entries, owners)
-        _check_windows(samples, frames)
-    else:
-        samples = frames = Slots(index.locate(keys.indices), entries)
-    if len({entry.layout.kind for entry in samples.distinct}) == 1:
-        offsets = index.offsets if isinstance(index, WindowIndex) else []
-        return [Part(None, _Buffers(request, samples, frames, offsets, shortcuts).filled())]
+    slots = BatchSlots(entries, index, keys.indices)
+    if len({entry.layout.kind for entry in slots.samples.distinct}) == 1:
+        return [Part(None, _Buffers(request, slots, shortcuts).filled())]
     return [
         part.within(places)
-        for places in places_by_run([entry.layout.kind for entry in samples.entries]).values()
+        for places in places_by_run([entry.layout.kind for entry in slots.samples.entries]).values()
         for part in read_parts(entries, index, ColumnRequest(keys.take(places), request.memory), shortcuts)
     ]
-
-
-def _check_windows(samples: Slots, frames: Slots) -> None:
-    assert frames.samples is not None
-    usual = frames.distinct[0].layout.signature
-    if all(entry.layout.signature == usual for entry in frames.distinct[1:]):
-        return
-    for entry, sample in zip(frames.entries, frames.samples.tolist(), strict=True):
-        if entry.layout.signature != (first := samples.entries[sample]).layout.signature:
-            raise DataError(f"{entry}: a window joins it to {first}, whose fields differ in shape or dtype.")
 
 
 class _Buffers:
     """The columns of samples that have the same fields and dtypes."""
 
-    def __init__(
-        self, request: ColumnRequest, samples: Slots, frames: Slots, offsets: list[Shape], shortcuts: bool
-    ) -> None:
-        self._request, self._memory, self._samples, self._frames = request, request.memory, samples, frames
-        self._offsets, gather = offsets, None if request.shared is None else request.shared.gather
-        self._reads = Reads(samples, request.keys, shortcuts, gather)
+    def __init__(self, request: ColumnRequest, slots: BatchSlots, shortcuts: bool) -> None:
+        self._request, self._memory, self._slots, self._shortcuts = request, request.memory, slots, shortcuts
+        self._samples, self._offsets = slots.samples, slots.offsets
+        gather = None if request.shared is None else request.shared.gather
+        self._reads = Reads(slots.samples, request.keys, shortcuts, gather)
 
     def filled(self) -> Columns:
         samples, columns = self._samples, Columns()
@@ -74,7 +56,8 @@ class _Buffers:
 
     def _dense(self, name: str, field: Field) -> Columns:
         request, timed = self._request, field.time_axis is not None
-        slots, moved = self._frames if timed else self._samples, None
+        in_runs, moved = timed and self._shortcuts and not self._gathers_frames(field), None
+        slots = self._slots.frames(in_runs=in_runs) if timed else self._samples
         if request.shared is None:
             out, tensors = self._stack(name, field, len(self._samples))
             columns: Columns = {key: Stacked(values) for key, values in tensors.items()}
@@ -87,9 +70,16 @@ class _Buffers:
             moved = _frames_of(request.places, request.total, self._offsets) if timed else request.places
         if field.padded:
             out[... if moved is None else moved] = 0
-        if moved is not None or timed or not self._reads.copy_end_to_end(name, slots, out):
+        if in_runs:
+            self._reads.fill_runs(name, slots, out, moved)
+        elif moved is not None or timed or not self._reads.copy_end_to_end(name, slots, out):
             self._reads.fill(name, slots, out, moved)
         return columns
+
+    def _gathers_frames(self, field: Field) -> bool:
+        """Whether a batch's frames are quicker to take all in one call, each by its number, than run by run."""
+        chunks, axis = field.array.chunks, field.time_axis or 0
+        return field.in_slabs and (not chunks or chunks[axis] == 1) and sum(map(len, self._offsets)) <= _FEW_FRAMES
 
     def _stack(self, name: str, field: Field, size: int) -> tuple[np.ndarray, dict]:
         """A buffer for `size` samples, and its tensors by name."""
@@ -97,10 +87,12 @@ class _Buffers:
         if field.time_axis is None:
             out = memory.empty((size, *shape), field.array.dtype)
             return out, {name: memory.tensor(out)}
-        owners, _, parts = frame_slots(size, *self._offsets)
-        out = memory.empty((len(owners), *shape), field.array.dtype)
-        views = {f"{part}/{name}": out[slots].reshape(size, count, *shape) for part, (slots, count) in parts.items()}
-        return out, {key: memory.tensor(view) for key, view in views.items()}
+        out = memory.empty((size * sum(map(len, self._offsets)), *shape), field.array.dtype)
+        tensors, start = {}, 0
+        for part, steps in zip(("input", "target"), self._offsets, strict=False):
+            frames = out[start : (start := start + size * len(steps))]
+            tensors[f"{part}/{name}"] = memory.tensor(frames.reshape(size, len(steps), *shape))
+        return out, tensors
 
     def _ragged(self, name: str, first: Field) -> Columns:
         shapes = [entry.layout.fields[name].shape for entry in self._samples.entries]
@@ -117,7 +109,7 @@ class _Buffers:
             column, buffer = self._column(first, stacked, None if axis is None else axis + 1)
             columns[f"{part}/{name}"] = column
             targets += [view[step, ...] for view in _views(column, buffer) for step in range(len(steps))]
-        self._reads.fill(name, self._frames, targets)
+        self._reads.fill(name, self._slots.frames(in_runs=False), targets)
         return columns
 
     def _column(self, field: Field, shapes: list[Shape], axis: int | None) -> tuple[Column, list[np.ndarray]]:

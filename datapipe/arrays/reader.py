@@ -16,7 +16,7 @@ from datapipe.arrays.layout.groups import refuse_numbered_groups
 from datapipe.arrays.layout.index import SampleIndex, WindowIndex
 from datapipe.arrays.layout.joining import check_order_in_time
 from datapipe.arrays.layout.sample import Layout, ReadOptions
-from datapipe.arrays.layout.timeline import times_of
+from datapipe.arrays.layout.timeline import Times, times_of
 from datapipe.arrays.parts import as_format, find_parts, settled_axis
 from datapipe.arrays.source import Source
 from datapipe.base.errors import DataError, listing
@@ -27,6 +27,7 @@ from datapipe.base.schema import Schema
 from datapipe.selection.crops import Crop
 from datapipe.selection.windows import TimeWindow
 from datapipe.sources.base import Metadata
+from datapipe.storage.waiting import side_by_side
 
 _WASTE_TO_WARN_OF = 10
 
@@ -152,12 +153,15 @@ class ArrayReader(CatalogReader):
         catalog, window = self._catalog, self._catalog.reading.window
         if catalog.reading.sample_axis is None and window is None:
             return SampleIndex(np.ones(len(catalog), np.int64))
-        extents, times = [], []
-        for file in range(len(catalog)):
+
+        def measured(file: int) -> tuple[tuple[int, int], Times | None]:
             entry = catalog.entry(file)
-            extents.append((entry.layout.rows, entry.layout.frames))
             with errors_naming(entry):
-                times.append(times_of(entry.layout, window, entry.place) if window else None)
+                times = times_of(entry.layout, window, entry.place) if window else None
+            return (entry.layout.rows, entry.layout.frames), times
+
+        found = side_by_side(measured, range(len(catalog)), waits=catalog.waits)
+        extents, times = [extent for extent, _ in found], [own for _, own in found]
         catalog.extents = extents
         rows, frames = np.array(extents, np.int64).T
         if not rows.any():

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from datapipe.arrays.boxes import Boxes
 from datapipe.base.limits import check_decoded_size
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.schema import FieldInfo
+from datapipe.storage.fetching import Needs
 from datapipe.storage.handles import DECODED, Handle
 from datapipe.storage.location import Blob, Location
 
@@ -88,6 +90,9 @@ class Array(ABC):
         pairs = zip(points, targets, strict=True)
         self.read_many([((*(slice(i, i + 1) for i in point), *rest), out[(place, *expand)]) for point, place in pairs])
 
+    def add_needs(self, boxes: Boxes | None, needs: Needs) -> None:  # noqa: B027
+        """Optional: name the stored bytes that hold these parts (None for all), so that they are fetched ahead."""
+
     def load(self) -> np.ndarray:
         check_decoded_size(self.nbytes, "an array")
         out = np.empty(self.shape, self.dtype)
@@ -164,6 +169,9 @@ class WholeArray(Array):
         family: Equal for the arrays of one file.
     """
 
+    stored: tuple[Blob, int, int] | None = None
+    """The file and the range that `decode` reads, if they are known."""
+
     def __init__(
         self, decode: Callable[[], np.ndarray], family: Any, shape: Sequence[int], dtype: Any, **description: Any
     ) -> None:
@@ -188,6 +196,10 @@ class WholeArray(Array):
         values = self._values(keep=depth > 0 or len(slabs) > 1)
         picked = values[np.unravel_index(slabs, self.shape[:depth])] if depth else values
         out[... if places is None else places] = picked
+
+    def add_needs(self, boxes: Boxes | None, needs: Needs) -> None:
+        if self.stored is not None and self._kept.value is None:
+            needs.add_ranges(self.stored[0], [self.stored[1:]])
 
     def close(self) -> None:
         self._kept.close()

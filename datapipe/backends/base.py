@@ -54,6 +54,7 @@ class Backend(ABC):
     def open(self, job: Job, workers: Workers, plan: Plan | None = None) -> None:
         """Called once. Refuse here what can't be run, and start workers only when `run` needs them."""
         self.job, self.workers, self.plan = job, workers, plan
+        job.fetch_room = job.budget.read_ahead // (workers.ahead + 2)
 
     @abstractmethod
     def run(self, tasks: Iterator[Any]) -> Iterator[Loaded]:

@@ -7,8 +7,8 @@ from typing import Any
 from datapipe.backends.base import Backend, Workers
 from datapipe.base.errors import DataError
 from datapipe.base.options import integer, plain, settings
-from datapipe.base.ranks import default_threads
 from datapipe.base.registry import resolve
+from datapipe.base.resources import default_threads
 from datapipe.sources.indexed import Reader
 from datapipe.sources.stream import StreamReader
 

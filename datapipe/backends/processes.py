@@ -1,38 +1,63 @@
 """Worker processes, run by `torch.utils.data.DataLoader`."""
 
+import copy
+import itertools
 import multiprocessing
 import pickle
 import warnings
 from collections import deque
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from datapipe.backends.base import Backend
+from datapipe.backends.base import Backend, Workers
 from datapipe.backends.packing import Failure, pack, unpack
 from datapipe.base.errors import DataError, describe
 from datapipe.base.memory import Memory, raw_bytes
 from datapipe.base.options import flag, one_of
 from datapipe.pipeline.job import Job, Loaded
+from datapipe.sources.stream import StreamReader
 
 _SHARED_FROM = 1 << 16
 
 
-class _PackedBatch(NamedTuple):
+class _PackedBatch:
     """A batch in one buffer. Each tensor that crosses on its own would cost a descriptor and a round trip."""
 
-    description: bytes
-    tensors: list[tuple[tuple[int, ...], torch.dtype]]
-    buffer: Any
+    def __init__(self, description: bytes, tensors: list[tuple[tuple[int, ...], torch.dtype]], buffer: Any) -> None:
+        self._description, self._tensors, self._buffer = description, tensors, buffer
+
+    def opened(self, memory: Memory) -> Loaded:
+        # Copying out frees the shared memory for the worker, however long the user keeps the batch.
+        shared, self._buffer = self._buffer, None
+        source = shared.numpy() if isinstance(shared, torch.Tensor) else np.frombuffer(shared, np.uint8)
+        tensors, start = [], 0
+        for shape, dtype in self._tensors:
+            tensors.append(tensor := memory.empty_tensor(shape, dtype))
+            raw_bytes(tensor)[:] = source[start : start + tensor.nbytes]
+            start += tensor.nbytes
+        return unpack(self._description, tensors)
+
+    def pin_memory(self) -> Loaded:
+        """torch calls this on a thread of its own, so the training thread copies nothing."""
+        return self.opened(Memory(pinned=True))
+
+
+class _Request(NamedTuple):
+    """A task, or None for a turn that the worker is to let pass. Unless it `keeps` its memory, it frees all of it."""
+
+    task: Any
+    keeps: bool
 
 
 class _Worker(torch.utils.data.Dataset[Any]):
-    def __init__(self, job: Job, prefetch_factor: int) -> None:
-        self._job = job
+    def __init__(self, job: Job, workers: Workers) -> None:
+        self._job, self._count, turns = job, workers.count, workers.prefetch_factor + 1
         # torch asks a worker for at most `prefetch_factor` batches beyond the one that is being copied out.
-        self._buffers: deque[torch.Tensor | None] = deque([None] * (prefetch_factor + 1))
+        self._buffers: deque[torch.Tensor | None] = deque([None] * turns, turns)
 
     def _shared(self, size: int) -> torch.Tensor:
         """Shared memory that is used again, as filling fresh pages costs several times as much."""
@@ -44,11 +69,15 @@ class _Worker(torch.utils.data.Dataset[Any]):
 
     def start(self, number: int) -> None:
         self._job.release()
-        self._job.memory = Memory()
+        self._job.memory = copy.copy(self._job.memory)  # A copy is never pinned.
+        self._job.budget.caches //= self._count
+        self._job.budget.govern_caches()
 
-    def __getitem__(self, task: Any) -> _PackedBatch | Failure:
+    def __getitem__(self, request: _Request) -> _PackedBatch | Failure | bool:
         try:
-            description, tensors = pack(self._job(task, alone=True))
+            if request.task is None:
+                return False
+            description, tensors = pack(self._job(request.task, alone=True))
             size = sum(tensor.nbytes for tensor in tensors)
             pieces = [raw_bytes(tensor.contiguous()) for tensor in tensors]
             if size < _SHARED_FROM:
@@ -59,6 +88,10 @@ class _Worker(torch.utils.data.Dataset[Any]):
             return _PackedBatch(description, [(tuple(tensor.shape), tensor.dtype) for tensor in tensors], buffer)
         except Exception as error:
             return Failure.of(error)
+        finally:
+            if not request.keeps:
+                self._job.memory.release()
+                self._buffers.extend([None] * len(self._buffers))
 
 
 def _unchanged(value: Any) -> Any:
@@ -109,7 +142,11 @@ class TorchLoader(Backend):
                 if isinstance(packed, Failure):
                     self.close()
                     raise packed.rebuilt()
-                yield self._opened(packed)
+                if packed is not False:
+                    loaded = packed if isinstance(packed, Loaded) else packed.opened(self.job.memory)
+                    if loaded.keys is not None:
+                        self.job.budget.note_batch(loaded.nbytes)
+                    yield loaded
         except BaseException as error:
             if not isinstance(error, GeneratorExit):
                 self.close()
@@ -120,11 +157,32 @@ class TorchLoader(Backend):
             if not self.persistent_workers:
                 self.close()
 
+    def _requests(self, tasks: Iterator[Any]) -> Iterator[_Request]:
+        """torch keeps a fixed number of requests going, in turn among its workers. Some are empty if fewer fit."""
+        count, turns = self.workers.count, self.workers.ahead
+        in_turn, going = isinstance(self.job.reader, StreamReader), deque[int]()
+        places = itertools.count()
+        for number, task in enumerate(tasks):
+            for place in places:
+                while going and going[0] <= place - turns:
+                    going.popleft()
+                # A worker that keeps its memory holds a batch and all of its shared buffers, and else a batch and one.
+                keeps = self.job.budget.batches >= turns + 2 * count
+                fits = keeps or len(going) < max(1, self.job.budget.batches // 2)
+                if fits and not (in_turn and (place - number) % count):
+                    going.append(place)
+                    yield _Request(task, keeps)
+                    break
+                yield _Request(None, keeps)
+
     def _packed_batches(self, tasks: Iterator[Any]) -> Iterator[Any]:
-        with warnings.catch_warnings():
+        pinned = self.job.memory.pinned
+        on_gpu = pinned and self.job.device is not None and self.job.device.type == "cuda"
+        # torch's pinning thread takes the device that is current when it starts.
+        with warnings.catch_warnings(), torch.cuda.device(self.job.device) if on_gpu else nullcontext():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             if self._loader is None:
-                worker = _Worker(self.job, self.workers.prefetch_factor)
+                worker = _Worker(self.job, self.workers)
                 self._loader = torch.utils.data.DataLoader(
                     worker,
                     batch_size=None,
@@ -136,23 +194,13 @@ class TorchLoader(Backend):
                     worker_init_fn=worker.start,
                     multiprocessing_context=self._method,
                     persistent_workers=True,
+                    pin_memory=pinned,
                     generator=torch.Generator(),  # Or torch would draw from the global one.
                 )
-            self._loader.sampler.tasks = tasks
+            self._loader.sampler.tasks = self._requests(tasks)
             self._iterator = iter(self._loader)
         # Iterating over the iterator itself would be a second `iter`.
         return iter(self._iterator.__next__, None)
-
-    def _opened(self, packed: _PackedBatch) -> Loaded:
-        # Copying out frees the shared memory for the worker, however long the user keeps the batch.
-        shared = isinstance(packed.buffer, torch.Tensor)
-        source = packed.buffer.numpy() if shared else np.frombuffer(packed.buffer, np.uint8)
-        tensors, start = [], 0
-        for shape, dtype in packed.tensors:
-            tensors.append(tensor := self.job.memory.empty_tensor(shape, dtype))
-            raw_bytes(tensor)[:] = source[start : start + tensor.nbytes]
-            start += tensor.nbytes
-        return unpack(packed.description, tensors)
 
     def _explained(self, error: BaseException, starting: bool) -> Exception | None:
         text = str(error)
@@ -166,7 +214,7 @@ class TorchLoader(Backend):
                 "and open files on first use."
             )
         died = type(error) is RuntimeError and text.startswith("DataLoader worker")
-        if not (died or isinstance(error, ConnectionError | EOFError)):
+        if not (died or isinstance(error, ConnectionError | EOFError) or text.startswith("Pin memory thread exited")):
             return None
         if fresh:
             return RuntimeError(

@@ -1,21 +1,31 @@
 """Threads that each fill a whole batch."""
 
+import functools
+import itertools
 import os
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from queue import SimpleQueue
 from typing import Any
 
 import torch
 
 from datapipe.backends.base import Backend
+from datapipe.pipeline.fetching import BatchBytes, Fetcher
 from datapipe.pipeline.job import Job, Loaded
+from datapipe.pipeline.read_ahead import Holdable, ReadAhead
+from datapipe.pipeline.reading import Read
+from datapipe.plan.base import Task
 from datapipe.sources.stream import StreamReader
+from datapipe.storage.handles import descriptor_budget
 
 _GRACE_SECONDS = 2.0
+_BATCHES_READ_AHEAD = 16
+
+Wanted = Callable[[Task], tuple[Collection[Holdable], int]]
 
 
 class _Slot:
@@ -65,17 +75,12 @@ class _Pool:
 
     def stop(self, grace: float = _GRACE_SECONDS) -> None:
         self.cancel()
-        stop_threads(self.threads, self.queues, grace)
-
-
-def stop_threads(threads: list[threading.Thread], queues: list[Any], grace: float = _GRACE_SECONDS) -> None:
-    """Ask threads to end, through their queues, and wait for at most `grace` seconds in all."""
-    for queue in queues:
-        queue.put(None)
-    deadline = time.monotonic() + grace
-    for thread in threads:
-        if thread is not threading.current_thread():
-            thread.join(max(0, deadline - time.monotonic()))
+        for queue in self.queues:
+            queue.put(None)
+        deadline = time.monotonic() + grace
+        for thread in self.threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
 
 
 class ThreadLoader(Backend):
@@ -86,21 +91,57 @@ class ThreadLoader(Backend):
 
     name = "threads"
     _pool: _Pool | None = None
+    _read_ahead: ReadAhead | None = None
+    _fetching_threads = 8
 
     def run(self, tasks: Iterator[Any]) -> Iterator[Loaded]:
+        tasks = iter(tasks)
+        if (wanted := self._wanted()) is None:
+            yield from self._load(tasks)
+            return
+        if self._read_ahead is None or self._read_ahead.pid != os.getpid():  # A fork leaves the threads behind.
+            self._read_ahead = ReadAhead(self._fetching_threads)
+            self._stop_reading = weakref.finalize(self, self._read_ahead.stop)
+        yield from self._read_ahead.around(self._load, tasks, wanted)
+
+    def _wanted(self) -> Wanted | None:
+        """What is read ahead for a task, if anything ever is."""
+        if not (self.workers.count and isinstance(read := self.job.stages[0], Read)):
+            return None
+        return functools.partial(self._own_bytes, read.fetcher)
+
+    def _own_bytes(self, fetcher: Fetcher, task: Task) -> tuple[Collection[Holdable], int]:
+        if not fetcher.is_waiting:
+            return (), 0
+        budget, in_flight = self.job.budget.read_ahead, self.workers.ahead + 2
+        fit = min(budget // max(1, 2 * fetcher.largest), descriptor_budget() // max(1, 2 * fetcher.most_files))
+        room = max(in_flight, min(fit, in_flight + _BATCHES_READ_AHEAD))
+        return [BatchBytes(fetcher, task.keys, budget // room)], room
+
+    def _load(self, tasks: Iterator[Any]) -> Generator[Loaded, None, None]:
         if not self.workers.count:
             yield from self.run_here(tasks)
             return
-        pool = self._ready_pool()
-        pending, queues = pool.pending, pool.queues
+        pool, budget, most = self._ready_pool(), self.job.budget, self.workers.ahead
+        pending, queues = pool.pending, itertools.cycle(pool.queues)
+
+        def submit(limit: int) -> None:
+            for task in itertools.islice(tasks, max(0, limit - len(pending))):
+                pending.append(slot := _Slot(task))
+                next(queues).put(slot)
+
         try:
-            for number, task in enumerate(tasks):
-                pending.append(_Slot(task))
-                queues[number % len(queues)].put(pending[-1])
-                if len(pending) > self.workers.ahead:
-                    yield self._next(pool)
-            while pending:
-                yield self._next(pool)
+            while True:
+                ahead = min(most, budget.batches)
+                submit(ahead + 1)
+                if not pending:
+                    return
+                loaded = self._next(pool)
+                if loaded.keys is not None:
+                    budget.note_batch(loaded.nbytes)
+                if ahead < most:
+                    submit(min(most, budget.batches))
+                yield loaded
         finally:
             pool.cancel()
 
@@ -128,9 +169,13 @@ class ThreadLoader(Backend):
         return outcome
 
     def close(self) -> None:
+        if self._read_ahead is not None:
+            self._stop_reading()
+            self._read_ahead = None
         if self._pool is not None:
             self._stop()
             self._pool = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name not in ("_pool", "_stop")}
+        running = ("_pool", "_stop", "_read_ahead", "_stop_reading")
+        return {name: value for name, value in self.__dict__.items() if name not in running}

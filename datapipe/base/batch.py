@@ -12,7 +12,7 @@ from datapipe.base.columns import Column, Listed, Packed, Scattered, Stacked
 from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import flatten, nest, nest_checked
 from datapipe.base.grouping import Grouping
-from datapipe.base.memory import Memory, raw_bytes
+from datapipe.base.memory import Memory, bytes_in, raw_bytes
 from datapipe.base.rng import BatchKeys, CarriedGlobals
 from datapipe.base.schema import UNKNOWN, Schema
 
@@ -57,6 +57,12 @@ class Batch:
     metadata: list[dict[str, Any]] | None = None
     wants_metadata = False
     unbatched = ended = False
+    waited = False
+    """Whether its bytes were not at hand, and so were fetched before they were decoded."""
+    fetch_room = 0
+    """How many bytes may be held for that."""
+    own_columns = False
+    """Whether the read gave columns whose memory nothing else sees."""
     at_fault: int | None = None
     carried: list[CarriedGlobals] | None = None
     """For a member of a mix, each sample's global generators, which its functions take over from its reader."""
@@ -70,6 +76,14 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    @property
+    def nbytes(self) -> int:
+        """What the samples take before they are collated."""
+        total = 0
+        for part in self.parts:
+            total += bytes_in(part.items) if part.columns is None else sum([c.nbytes for c in part.columns.values()])
+        return total
 
     def places_of(self, part: Part) -> Sequence[int]:
         return range(len(self)) if part.places is None else part.places.tolist()
@@ -158,6 +172,8 @@ class Stage(ABC):
     needs_metadata = False
     changes_fields = False
     """Whether it may make fields that no schema lists."""
+    copies = 0
+    """For the memory budget: how many times the samples' size it holds beside them, if it collates."""
 
     @abstractmethod
     def run(self, batch: Batch) -> None: ...

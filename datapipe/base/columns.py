@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from datapipe.base.errors import DataError, ShapeError, listing
-from datapipe.base.memory import Memory
+from datapipe.base.memory import Memory, bytes_in
 
 
 class Column(ABC):
@@ -36,6 +36,10 @@ class Column(ABC):
         first = self.samples()[0]
         return first.dtype if isinstance(first, torch.Tensor) else None
 
+    @property
+    def nbytes(self) -> int:
+        return bytes_in(self.samples())
+
     def packed(self, memory: Memory | None) -> "Column":
         """In one tensor, if the samples' shapes allow that."""
         return self
@@ -52,6 +56,10 @@ class Packed(Column):
     @property
     def dtype(self) -> torch.dtype:
         return self.values.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.numel() * self.values.element_size()
 
     @property
     def rows(self) -> torch.Tensor:
@@ -181,6 +189,10 @@ class Scattered(Listed):
 
     def __init__(self, buffer: torch.Tensor, places: np.ndarray) -> None:
         self.buffer, self.places = buffer, places
+
+    @property
+    def nbytes(self) -> int:
+        return self.buffer.nbytes // len(self.buffer) * len(self.places)
 
     @functools.cached_property
     def _values(self) -> list[torch.Tensor]:  # type: ignore[override]

@@ -43,6 +43,11 @@ def within(name: str, group: str) -> bool:
     return name == group or name.startswith(f"{group}/")
 
 
+def groups_around(name: str) -> list[str]:
+    """The groups that hold a field: "a" and "a/b" for "a/b/c"."""
+    return [name[:place] for place, letter in enumerate(name) if letter == "/"] if "/" in name else []
+
+
 def flatten(data: Any) -> dict[str, Any]:
     """The leaves of a TensorDict or of nested dicts, by name."""
     flat: dict[str, Any] = {}
@@ -97,18 +102,33 @@ def short_name(name: str) -> str:
     return name.partition("/")[2] if name.startswith(_WINDOW_PARTS) else name
 
 
+class FieldIndex:
+    """Finds the fields that keys stand for, in a time that does not grow with the number of fields."""
+
+    def __init__(self, fields: Iterable[str]) -> None:
+        self._members: dict[str, list[str]] = {}
+        self._in_windows: dict[str, list[str]] = {}
+        for field in fields:
+            for key in (*groups_around(field), field):
+                self._members.setdefault(key, []).append(field)
+                if key.startswith(_WINDOW_PARTS):
+                    self._in_windows.setdefault(short_name(key), []).append(field)
+
+    def matching(self, name: str) -> list[str]:
+        """The field itself or the members of its group, or else the fields that `name` is short for."""
+        return self._members.get(name) or self._in_windows.get(name, [])
+
+
 def matching(name: str, fields: Collection[str]) -> list[str]:
-    """The fields that a key stands for: itself or the members of its group, or else those that it is short for."""
-    if found := [field for field in fields if within(field, name)]:
-        return found
-    return [field for field in fields if any(within(field, part + name) for part in _WINDOW_PARTS)]
+    """The fields that one key stands for."""
+    return FieldIndex(fields).matching(name)
 
 
 def expanded(names: Iterable[str], fields: Collection[str], role: str) -> dict[str, str]:
     """Each field that `names` stand for, with the name that brought it in."""
-    found: dict[str, str] = {}
+    found, index = dict[str, str](), FieldIndex(fields)
     for name in names:
-        if not (members := matching(name, fields)):
+        if not (members := index.matching(name)):
             check_field(name, fields, role)
         found |= dict.fromkeys(members, name)
     return found

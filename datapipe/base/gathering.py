@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-MAX_FILES = 16
-"""A map that waits for its copy keeps its file open, even past the budget for descriptors."""
 _SMALLEST_PIECE = 64
 
 
@@ -31,13 +29,14 @@ class _Wanted(NamedTuple):
 class Gather:
     """Collects which stored row goes to each row of some buffers. The members of a mix add to the same one."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_files: int) -> None:
+        self._max_files = max_files
         self._wanted: dict[int, tuple[np.ndarray, list[_Wanted]]] = {}
         self._bytes: dict[int, tuple[np.ndarray, int]] = {}
 
     def add(self, out: np.ndarray, files: list[MappedRows], sources: Any, rows: np.ndarray, places: Any) -> None:
         """Have `out[places[i]]` set to row `rows[i]` of `files[sources[i]]`. With one file, `sources` is 0."""
-        if len(self._bytes) > MAX_FILES:
+        if len(self._bytes) > self._max_files:
             self.run()
         for buffer, _, _ in files:
             if id(buffer) not in self._bytes:

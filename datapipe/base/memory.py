@@ -3,8 +3,8 @@
 import math
 import mmap
 import weakref
-from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from datapipe.base.errors import DataError
 
 _POOLED_FROM = 1 << 16
 _IDLE_BLOCKS = 32
+CACHED_BYTES = 2 << 20
+"""Several passes over this many bytes find them in the CPU's cache."""
 
 TORCH_DTYPES: dict[np.dtype, torch.dtype] = {
     np.dtype(name): getattr(torch, name)
@@ -59,6 +61,15 @@ def copied(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
+def bytes_in(value: Any) -> int:
+    """What the tensors and arrays of a sample take, at any depth."""
+    if isinstance(value, torch.Tensor):
+        return value.nbytes if value.layout == torch.strided and not value.is_nested else 0
+    if isinstance(value, Mapping | list | tuple):
+        return sum(map(bytes_in, value.values() if isinstance(value, Mapping) else value))
+    return value.nbytes if isinstance(value, np.ndarray) else 0
+
+
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
     """The bytes of a contiguous CPU tensor of any dtype, sharing its memory."""
     if not tensor.numel():
@@ -73,9 +84,10 @@ class Memory:
     last array or tensor that views it is gone, so a batch that someone holds never changes.
     """
 
-    def __init__(self, pinned: bool = False) -> None:
-        self.pinned = pinned
-        self._idle: defaultdict[int, deque[mmap.mmap]] = defaultdict(lambda: deque(maxlen=_IDLE_BLOCKS))
+    def __init__(self, pinned: bool = False, idle_bytes: int = 1 << 30) -> None:
+        """Of each size, two blocks wait to be used again, or as many more as fit in `idle_bytes`."""
+        self.pinned, self._idle_bytes = pinned, idle_bytes
+        self._idle: dict[int, deque[mmap.mmap]] = {}
 
     def empty(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
         dtype = np.dtype(dtype)
@@ -86,7 +98,8 @@ class Memory:
         if size < _POOLED_FROM:
             return np.empty(shape, dtype)
         capacity = 1 << (size - 1).bit_length()
-        idle = self._idle[capacity]
+        if (idle := self._idle.get(capacity)) is None:
+            idle = self._idle[capacity] = deque(maxlen=min(_IDLE_BLOCKS, max(2, self._idle_bytes // capacity)))
         try:
             block = idle.pop()
         except IndexError:
@@ -115,8 +128,8 @@ class Memory:
     def release(self) -> None:
         self._idle.clear()
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Memory, ()  # Worker processes must not touch CUDA, so their copy is never pinned.
+    def __reduce__(self) -> tuple[type, tuple[bool, int]]:
+        return Memory, (False, self._idle_bytes)  # Worker processes must not touch CUDA.
 
 
 class UnpooledMemory(Memory):

@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -73,6 +74,15 @@ def signed_integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise DataError(f"{name} must be an integer, not {value!r}.")
     return int(value)
+
+
+def byte_count(name: str, size: Any) -> int:
+    """A number of bytes, or a size such as "2GB" or "512 MiB"."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?(?:E\+?\d{1,2})?) ?(?:([KMGT])(I?))?B?", str(size).upper()):
+        count = int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+        if count >= 1_000_000:
+            return count
+    raise DataError(f'{name} must be at least 1 MB, in bytes or like "10GB", not {size!r}.')
 
 
 def flag(name: str, value: Any) -> bool:

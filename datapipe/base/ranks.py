@@ -1,4 +1,4 @@
-"""Which rank this process is, how many cores it may use, and work that the ranks share."""
+"""Which rank this process is, and work that the ranks share."""
 
 import os
 import sys
@@ -11,7 +11,6 @@ from datapipe.base.errors import DataError, describe
 from datapipe.base.options import flag, integer
 
 T = TypeVar("T")
-_MAX_DEFAULT_THREADS = 16
 
 
 def joined_ranks() -> tuple[int, int] | None:
@@ -55,13 +54,6 @@ def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if integer("rank", rank, 0) >= integer("world_size", world_size):
         raise DataError(f"rank is {rank}, but a world_size of {world_size} has the ranks 0 to {world_size - 1}.")
     return int(rank), int(world_size)
-
-
-def default_threads() -> int:
-    """A thread for each core that this process may use, shared among the ranks of this machine."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    return max(1, min(cores, share, _MAX_DEFAULT_THREADS))
 
 
 def from_all_ranks(work: Callable[[], T], world_size: int) -> list[T]:

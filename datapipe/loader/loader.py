@@ -49,6 +49,8 @@ class DataLoader:
         on_error: "raise", or "replace" to put a repeatable substitute in place of an unreadable sample.
         max_failures: The most samples that a rank replaces in one iteration before it gives up.
         timeout: The most seconds to wait for a batch.
+        memory_budget: Bytes, or a size such as "2GB", for prefetched batches, read-ahead and caches together. The
+            default is a quarter of the memory that this rank may use. A batch that is larger loads one at a time.
     """
 
     batch_sampler = None  # Lightning expects one wherever there is a `sampler`.
@@ -74,6 +76,7 @@ class DataLoader:
         on_error: str = "raise",
         max_failures: int = 100,
         timeout: float | None = None,
+        memory_budget: int | str | None = None,
     ) -> None:
         options = self._options = LoaderOptions.among(locals())
         self.dataset, self.batch_size, self.seed = Dataset._of(dataset), options.batch_size, options.seed
@@ -89,6 +92,7 @@ class DataLoader:
             with_metadata=options.collate_metadata,
             mask_key=options.mask_key,
             replace=replacing,
+            memory_budget=options.memory_budget,
         )
         self._open(*resolve_rank(options.rank, options.world_size))
         stream_workers = self._plan.workers if isinstance(self._plan, StreamPlan) else None
@@ -189,6 +193,7 @@ class DataLoader:
         start = self._position.cursor
         if start.finished:
             return
+        self._job.budget.govern_caches()
         open_ended = isinstance(plan, StreamPlan) and plan.batching.steps_per_epoch is None
         run = self._run = self._device_stage.deliver(self.backend.run(plan.tasks(start)), find_last=open_ended)
         try:

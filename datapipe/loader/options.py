@@ -9,7 +9,7 @@ from datapipe.backends import Backend
 from datapipe.backends.choice import checked_backend
 from datapipe.base.batch import Stage
 from datapipe.base.errors import DataError
-from datapipe.base.options import flag, integer, one_of
+from datapipe.base.options import byte_count, flag, integer, one_of
 from datapipe.pipeline.ragged import ConcatCollator, PadCollator
 from datapipe.plan.order import Order, as_order, check_sampler
 
@@ -41,6 +41,7 @@ class LoaderOptions:
     on_error: str = field(default="raise", metadata=_TRAINING)
     max_failures: int = field(default=100, metadata=_TRAINING)
     timeout: float | None = None
+    memory_budget: int | str | None = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -74,6 +75,8 @@ class LoaderOptions:
             raise DataError(f"collate_fn must be a callable such as PadCollator(...), not {self.collate_fn!r}.")
         if self.mask_key is not None and not (isinstance(self.mask_key, str) and self.mask_key):
             raise DataError(f"mask_key must be a field name or None, not {self.mask_key!r}.")
+        if self.memory_budget is not None:
+            byte_count("memory_budget", self.memory_budget)
         if self.timeout is not None:
             _check_timeout(self.timeout, self.num_workers)
 

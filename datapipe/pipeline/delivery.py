@@ -31,7 +31,8 @@ class LoaderStats:
     the time taken to queue them.
 
     `unbatched` counts the batches that some stage took sample by sample: for a reader without `_load_batch`, a user's
-    transform or `collate_fn`, or to find a sample that can't be read.
+    transform or `collate_fn`, or to find a sample that can't be read. `fetched` counts those whose bytes were not at
+    hand, but at a URL, on a network's file system or on a disk, and so were requested all at once.
     """
 
     batches: int = 0
@@ -43,6 +44,7 @@ class LoaderStats:
     collate_seconds: float = 0.0
     copy_seconds: float = 0.0
     unbatched: int = 0
+    fetched: int = 0
 
 
 class Delivery(NamedTuple):
@@ -162,6 +164,7 @@ class DeviceStage:
         stats.batches += 1
         stats.samples += len(loaded.keys or ())
         stats.unbatched += loaded.unbatched
+        stats.fetched += loaded.waited
         stats.replaced += len(loaded.failures)
         stats.read_seconds += loaded.read_seconds
         stats.transform_seconds += loaded.transform_seconds

@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any, Self
 
 from datapipe.base.batch import Batch, Stage
+from datapipe.base.budget import MemoryBudget
 from datapipe.base.errors import DataError, SampleError, ShapeError, describe, listing
 from datapipe.base.grouping import Grouping
 from datapipe.base.memory import Memory
@@ -39,6 +40,9 @@ class Loaded:
     collate_seconds: float = 0.0
     grouping: Grouping | None = None
     unbatched: bool = False
+    waited: bool = False
+    nbytes: int = 0
+    """About the most memory that it took to make."""
 
 
 class Job:
@@ -56,8 +60,12 @@ class Job:
         with_metadata: bool = False,
         mask_key: str | None = None,
         replace: bool = False,
+        memory_budget: int | str | None = None,
     ) -> None:
-        self.reader, self.device, self.memory = dataset.reader, dataset.device, Memory(pinned=dataset.pin_memory)
+        self.reader, self.device, self.budget = dataset.reader, dataset.device, MemoryBudget(memory_budget)
+        self.memory = Memory(dataset.pin_memory, idle_bytes=self.budget.total // 8)
+        self.fetch_room = self.budget.read_ahead
+        """The bytes that one batch may fetch before it decodes. A backend divides it among its workers."""
         self.collate_fn, self.with_metadata, self.mask_key = collate_fn, with_metadata, mask_key
         chain, last = dataset._chains()[0], _last_stage(collate_fn)
         self.schema, self.has_transforms = chain.schema, bool(chain)
@@ -74,6 +82,8 @@ class Job:
     def _set_stages(self, stages: Sequence[Stage]) -> None:
         self.stages = tuple(stages)
         self._user_code = any(stage.runs_user_code for stage in stages)
+        # A run of transforms holds what it was given, and one step's input and output.
+        self._copies = 1 + 2 * any(stage.kind == "transform" for stage in stages) + sum(s.copies for s in stages)
         self._needs_metadata = self.with_metadata or any(stage.needs_metadata for stage in stages)
 
     def with_stages(self, stages: Sequence[Stage]) -> Self:
@@ -86,6 +96,7 @@ class Job:
         """`alone` says that no other thread is loading, so that the global generators can be seeded for each sample."""
         batch = Batch(task.keys if isinstance(task, Task) else _NO_KEYS, self.memory, seeds=alone and self._user_code)
         batch.task, batch.schema, batch.wants_metadata = task, self.schema, self._needs_metadata
+        batch.fetch_room, size = self.fetch_room, 0
         seconds = {"read": 0.0, "transform": 0.0, "collate": 0.0}
         with globals_restored() if batch.seeds else nullcontext():
             for stage in self.stages:
@@ -94,6 +105,8 @@ class Job:
                 seconds[stage.kind] += perf_counter() - start
                 if batch.keys is _NO_KEYS:
                     return Loaded(None, ended=batch.ended, read_seconds=seconds["read"])
+                if stage.kind != "collate":
+                    size = max(size, batch.nbytes)
         if self.memory.pinned:  # pragma: no cover - needs CUDA
             batch.data = pinned(batch.data)  # What transforms or a collate_fn made is not pinned yet.
         metadata = batch.metadata if self.with_metadata else None
@@ -109,6 +122,8 @@ class Job:
             collate,
             batch.grouping,
             batch.unbatched,
+            batch.waited,
+            size * (self._copies + batch.unbatched),
         )
 
     def _run(self, stage: Stage, batch: Batch) -> None:

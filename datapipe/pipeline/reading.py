@@ -10,11 +10,14 @@ from datapipe.base.batch import Batch, Part, Stage, shared_buffer
 from datapipe.base.columns import Stacked
 from datapipe.base.errors import describe
 from datapipe.base.rng import BatchKeys, CarriedGlobals, SampleKey, seed_globals
+from datapipe.pipeline.fetching import BatchBytes, Fetcher
+from datapipe.pipeline.read_ahead import FetchedTask
 from datapipe.pipeline.replay import StreamReplay
 from datapipe.sources.base import Metadata
 from datapipe.sources.indexed import Reader, Route
 from datapipe.sources.request import ColumnRequest, Shared
 from datapipe.sources.stream import StreamReader
+from datapipe.storage.fetching import Fetched, serving
 
 _log = logging.getLogger("datapipe")
 _SUBSTITUTES_TRIED = 64
@@ -32,9 +35,27 @@ class Read(Stage):
 
     def __init__(self, reader: Reader, replace: bool = False, pad_value: float | None = None) -> None:
         self.reader, self.replace, self.pad_value = reader, replace, pad_value
-        self.runs_user_code = reader._runs_user_code
+        self.runs_user_code, self.fetcher = reader._runs_user_code, Fetcher(reader)
 
     def run(self, batch: Batch) -> None:
+        if not (fetched := self._fetched(batch)):
+            return self._decode(batch)
+        with serving(fetched):
+            self._decode(batch)
+
+    def _fetched(self, batch: Batch) -> Fetched | None:
+        """The batch's bytes: those that were read ahead or, if the storage waits, those that are fetched now."""
+        fetched = None
+        if type(batch.task) is FetchedTask:
+            for fetch in batch.task.fetches:
+                fetch.complete()
+                if isinstance(fetch.item, BatchBytes):
+                    fetched, fetch.item.fetched, batch.waited = fetch.item.fetched, {}, fetch.item.waited
+        elif self.fetcher.is_due():
+            fetched, batch.waited = self.fetcher.fetch(batch.keys, batch.fetch_room)
+        return fetched
+
+    def _decode(self, batch: Batch) -> None:
         routes, seeds = self.reader._routes(batch.keys), batch.seeds and self.runs_user_code
         metadata: list[Any] = [None] * len(batch)
         if seeds and any(route.pending for route in routes):
@@ -57,6 +78,7 @@ class Read(Stage):
         if failure is not None and not batch.failures:
             _log.warning("A batch could only be read one sample at a time. Reading it whole gave: %s", failure)
         batch.metadata = metadata if batch.wants_metadata else None
+        batch.own_columns = not left and all(route.reader._gives_own_columns and not route.pending for route in routes)
         if shared is not None and shared.buffers and not left:
             _unite(batch)
 

@@ -10,6 +10,7 @@ from datapipe.base.rng import hashed
 # A Feistel network is visibly biased on small sets, so those are sorted by hash, which is exact.
 _SORTED_UP_TO = 1 << 16
 _ROUNDS = 8
+_TABULATED_UP_TO = 1 << 14
 
 
 def permute(positions: np.ndarray, size: int, bits: int) -> np.ndarray:
@@ -29,8 +30,25 @@ def _table(size: int, bits: int) -> np.ndarray:
 
 
 def _feistel(values: np.ndarray, size: int, bits: int) -> np.ndarray:
-    side = np.uint64(math.isqrt(size - 1) + 1)
-    left, right = np.divmod(values, side)
-    for round_bits in hashed(bits, np.arange(_ROUNDS)).tolist():
-        left, right = right, (left + (hashed(round_bits, right) >> np.uint64(1))) % side
-    return left * side + right
+    side = math.isqrt(size - 1) + 1
+    left, right = np.divmod(values, np.uint64(side))
+    if side > _TABULATED_UP_TO:
+        for round_bits in hashed(bits, np.arange(_ROUNDS)).tolist():
+            left, right = right, (left + _round(round_bits, right, side)) % np.uint64(side)
+        return left * np.uint64(side) + right
+    left, right = left.view(np.int64), right.view(np.int64)
+    wrapped, rounds = _round_tables(side, bits)
+    for table in rounds:
+        left, right = right, wrapped.take(left + table.take(right))
+    return (left * side + right).view(np.uint64)
+
+
+def _round(round_bits: int, halves: np.ndarray, side: int) -> np.ndarray:
+    return (hashed(round_bits, halves) >> np.uint64(1)) % np.uint64(side)
+
+
+@functools.lru_cache(maxsize=8)
+def _round_tables(side: int, bits: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Every sum of two halves modulo `side`, and each round's value for every half. Looking up beats hashing."""
+    halves, each = np.arange(side), hashed(bits, np.arange(_ROUNDS)).tolist()
+    return np.tile(halves, 2), [_round(round_bits, halves, side).view(np.int64) for round_bits in each]

@@ -51,6 +51,8 @@ class CountBytes(_Storing):
 class Encode(_Storing):
     """Makes a shard's bytes and its entry in the index."""
 
+    copies = 2
+
     def __init__(self, encoding: Encoding, keep_metadata: bool) -> None:
         self._encoding, self._keep_metadata = encoding, keep_metadata
 

@@ -54,6 +54,7 @@ def write_shards(
     num_workers: int | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    memory_budget: int | str | None = None,
 ) -> Path:
     """Store the samples of `source`, after its transforms, as tensor shards in the folder `path`.
 
@@ -72,6 +73,7 @@ def write_shards(
         num_workers: As for `DataLoader`. Each worker holds about three times a shard's size.
         progress: Show a progress bar. The default is to do so on a terminal.
         distributed: Share the work among the ranks of `torch.distributed`, all of which must make this call.
+        memory_budget: As for `DataLoader`. It bounds how many shards are made at once, and does not change them.
     """
     if "://" in os.fspath(path):
         raise DataError("Shards are written to a local folder. Write them to a disk, then upload the folder.")
@@ -79,7 +81,7 @@ def write_shards(
     dataset, encoding = Dataset._of(source)._on_host(), Encoding.of(shuffle_points, precision)
     size = None if samples_per_shard is None else integer("samples_per_shard", samples_per_shard)
     settings = _Settings(integer("seed", seed, 0), flag("shuffle", shuffle), encoding, flag("metadata", metadata))
-    writer = _Writer(dataset, folder, settings, size, num_workers)
+    writer = _Writer(dataset, folder, settings, size, num_workers, memory_budget)
     ranks = torch.distributed.get_world_size() if flag("distributed", distributed) else 1
     rank = torch.distributed.get_rank() if distributed else 0
     shown = rank == 0 and (sys.stderr.isatty() if progress is None else progress)
@@ -102,11 +104,18 @@ class _Settings(NamedTuple):
 
 class _Writer:
     def __init__(
-        self, dataset: Dataset, folder: Path, settings: _Settings, size: int | None, num_workers: int | None
+        self,
+        dataset: Dataset,
+        folder: Path,
+        settings: _Settings,
+        size: int | None,
+        num_workers: int | None,
+        budget: Any,
     ) -> None:
         self._dataset, self._folder, self._settings = dataset, folder, settings
         self._seed, self._shuffle, reader = settings.seed, settings.shuffle, dataset.reader
-        job = Job(dataset, collate_fn=Tabulate())
+        job = Job(dataset, collate_fn=Tabulate(), memory_budget=budget)
+        job.budget.govern_caches()
         self._counting = job.with_stages([*job.stages, CountBytes()])
         self._encoding = job.with_stages([*job.stages, Encode(settings.encoding, settings.keep_metadata)])
         self._total = len(reader) if isinstance(reader, Reader) else None

@@ -19,6 +19,7 @@ from datapipe.base.schema import Schema, observed
 from datapipe.sources.base import BaseReader, Metadata, Sample, can_pin, fields_of
 from datapipe.sources.inference import stand_in
 from datapipe.sources.request import BatchRequest, ColumnRequest, as_arrays
+from datapipe.storage.fetching import Needs
 
 
 class Route(NamedTuple):
@@ -43,6 +44,13 @@ class Route(NamedTuple):
         if self.pending:
             part = part._replace(pending=tuple((chain, keys.take(part.places)) for chain, keys in self.pending))
         return part.within(self.places)
+
+
+class ChunkWaste(NamedTuple):
+    field: str
+    chunks: tuple[int, ...]
+    needed: int
+    touched: int
 
 
 def _recording(hook: Callable[..., Any], base: Callable[..., None]) -> Callable[..., Any]:
@@ -76,8 +84,6 @@ class Reader(BaseReader, ABC):
     """Whether whole blocks are the cheap unit to read, so that `shuffle=True` means a window shuffle."""
     _fresh_samples = False
     """Whether nothing else refers to the arrays that `_load_sample` returns, so that they need no copy."""
-    _has_shards = False
-    """Whether `_shards_holding` knows of any."""
     _has_transforms = False
     """Whether any of its routes has transforms pending."""
     _probed_fields: Schema | None = None
@@ -90,7 +96,7 @@ class Reader(BaseReader, ABC):
         if "_load_parts" in vars(cls):
             cls._load_batch = _as_load_batch(cls._load_parts)  # type: ignore[method-assign, arg-type]
         # A parent's shortcuts would bypass what a subclass or a mixin adds.
-        for shortcut in ("_load_batch", "_load_parts", "_fresh_samples"):
+        for shortcut in ("_load_batch", "_load_parts", "_add_needs", "_fresh_samples"):
             if overrides(cls, "_load_sample", shortcut) or overrides(cls, "__getitem__", shortcut):
                 setattr(cls, shortcut, vars(Reader)[shortcut])
         if overrides(cls, "_load_batch", "_load_parts"):
@@ -160,6 +166,28 @@ class Reader(BaseReader, ABC):
     def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """For windows: the first time step of each within its trajectory, and the step after its last."""
         return None
+
+    @property
+    def _storage_waits(self) -> bool:
+        """Whether its files are at a URL or on a network's file system."""
+        return False
+
+    def _add_needs(self, keys: BatchKeys, needs: Needs) -> None:
+        """Name the bytes that `_load_parts` will read for these samples, so that they can be fetched ahead."""
+
+    @property
+    def _gives_own_columns(self) -> bool:
+        """Whether each column from `_load_parts` is the only one to see its memory, which may then be overwritten."""
+        return False
+
+    def _chunk_waste(self, keys: BatchKeys) -> list[ChunkWaste]:
+        """For the chunked fields, how the bytes that these samples need compare with those of their chunks."""
+        return []
+
+    @property
+    def _largest_shard(self) -> int:
+        """The bytes of the largest that `_shards_holding` knows of, or 0 if it knows of none."""
+        return 0
 
     def _shards_holding(self, indices: np.ndarray) -> Collection[Any]:
         """The tensor shards that hold these samples. Each has `hold(holder)` and `drop(holder)`."""

@@ -14,6 +14,7 @@ from datapipe.base.field_names import flatten
 from datapipe.base.gathering import Gather
 from datapipe.base.memory import TORCH_DTYPES, Memory, as_tensor
 from datapipe.base.rng import BatchKeys
+from datapipe.storage.handles import maps_at_once
 
 
 class BatchRequest:
@@ -45,7 +46,7 @@ class Shared:
 
     def __init__(self) -> None:
         self.buffers: dict[Any, tuple[np.ndarray, dict[str, torch.Tensor]]] = {}
-        self.gather = Gather()
+        self.gather = Gather(maps_at_once())
 
 
 class ColumnRequest(BatchRequest):

@@ -9,7 +9,8 @@ import numpy as np
 from datapipe.base.errors import DataError
 from datapipe.base.rng import BatchKeys, SampleKey
 from datapipe.sources.base import Sample
-from datapipe.sources.indexed import Reader, Route
+from datapipe.sources.indexed import ChunkWaste, Reader, Route
+from datapipe.storage.fetching import Needs
 from datapipe.storage.location import Location
 
 
@@ -22,7 +23,6 @@ class RoutingReader(Reader):
         self.thread_safe = all(member.thread_safe for member in members)
         # A member that is not in shards is one block, which a window shuffle would hardly mix with the others.
         self._reads_whole_shards = all(member._reads_whole_shards for member in members)
-        self._has_shards = any(member._has_shards for member in members)
 
     @abstractmethod
     def _routes(self, keys: BatchKeys) -> list[Route]: ...
@@ -52,6 +52,21 @@ class RoutingReader(Reader):
                 )
             spans[:, slice(None) if route.places is None else route.places] = found
         return spans[0], spans[1]
+
+    @property
+    def _storage_waits(self) -> bool:
+        return any(member._storage_waits for member in self._members)
+
+    def _add_needs(self, keys: BatchKeys, needs: Needs) -> None:
+        for route in self._routes(keys):
+            route.reader._add_needs(route.keys, needs)
+
+    def _chunk_waste(self, keys: BatchKeys) -> list[ChunkWaste]:
+        return [waste for route in self._routes(keys) for waste in route.reader._chunk_waste(route.keys)]
+
+    @property
+    def _largest_shard(self) -> int:
+        return max(member._largest_shard for member in self._members)
 
     def _shards_holding(self, indices: np.ndarray) -> Collection[Any]:
         found = (

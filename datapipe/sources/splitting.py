@@ -1,8 +1,9 @@
 """Training, validation and test views of one reader."""
 
+import itertools
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ import numpy as np
 from datapipe.base.errors import DataError
 from datapipe.base.options import integer, one_of, plain
 from datapipe.base.rng import BatchKeys, SampleKey
+from datapipe.base.runs import offsets_of, runs_holding
 from datapipe.base.schema import Schema
 from datapipe.plan.permutation import permute
 from datapipe.sources.adapters import as_reader
 from datapipe.sources.indexed import Reader, Route
 from datapipe.sources.routing import RoutingReader
+
+_AT_ONCE = 1 << 16
 
 
 def split(reader: Any, fractions: Mapping[str, Any], *, seed: int = 0, by: str = "auto") -> dict[str, Reader]:
@@ -49,9 +53,8 @@ def split(reader: Any, fractions: Mapping[str, Any], *, seed: int = 0, by: str =
         if by == "file" and units is None:
             raise DataError(f'{type(reader).__name__} does not know its samples\' files. Leave out by="file".')
         # Those too short for a window are dealt out too, so that readers with other windows get the same deal.
-        units = np.ones(len(reader), np.int64) if units is None else units
-        chosen = _by_unit(units, _shares(fractions), integer("seed", seed, 0))
-        usable = np.count_nonzero(units)
+        count, usable = (len(reader),) * 2 if units is None else (len(units), np.count_nonzero(units))
+        chosen = _by_unit(units, count, _shares(fractions), integer("seed", seed, 0))
         advice = f'Only {usable} with samples could be dealt out, by {by}. Give it a larger share, or pass by="time"'
     for name, indices in zip(fractions, chosen, strict=True):
         if not len(indices):
@@ -67,31 +70,41 @@ def _shares(fractions: Mapping[str, Any]) -> np.ndarray:
     return np.array(shares, np.float64)
 
 
-def _by_unit(sizes: np.ndarray, shares: np.ndarray, seed: int) -> list[np.ndarray]:
-    exact = shares * len(sizes)
+def _blocks(size: int) -> Iterator[np.ndarray]:
+    """The numbers below `size`, a few at a time, so that only a split's own indices take memory for each sample."""
+    return (np.arange(start, min(start + _AT_ONCE, size)) for start in range(0, size, _AT_ONCE))
+
+
+def _by_unit(sizes: np.ndarray | None, count: int, shares: np.ndarray, seed: int) -> list[np.ndarray]:
+    """Deal out `count` units, which hold `sizes` samples or else one each."""
+    exact = shares * count
     counts = np.floor(exact + 1e-9).astype(np.int64)
-    counts[np.argsort(counts - exact, kind="stable")[: len(sizes) - counts.sum()]] += 1
-    owners = np.empty(len(sizes), np.int64)
-    shuffled = permute(np.arange(len(sizes)), len(sizes), SampleKey(seed, 0, 0).bits("split"))
-    owners[shuffled] = np.repeat(np.arange(len(counts)), counts)
-    owners = np.repeat(owners, sizes)
+    counts[np.argsort(counts - exact, kind="stable")[: count - counts.sum()]] += 1
+    owners, bits = np.empty(count, np.min_scalar_type(len(counts))), SampleKey(seed, 0, 0).bits("split")
+    for places in _blocks(count):
+        owners[permute(places, count, bits)] = runs_holding(offsets_of(counts), places)[0]
+    owners = owners if sizes is None else np.repeat(owners, sizes)
     return [np.flatnonzero(owners == number) for number in range(len(counts))]
 
 
 def _by_time(reader: Reader, fractions: Mapping[str, Any]) -> list[np.ndarray]:
-    indices = np.arange(len(reader))
-    first, stop = reader._time_spans(indices) or (indices, indices + 1)
-    bounds: Any
+    def spans(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return reader._time_spans(indices) or (indices, indices + 1)
+
+    sizes = np.array([len(reader)]) if reader._trajectory_sizes is None else reader._trajectory_sizes
+    offsets = offsets_of(sizes[sizes > 0])
     if all(isinstance(value, list | tuple) for value in fractions.values()):
-        bounds = _ranges(fractions)
+        bounds = [(np.full(len(offsets), start), np.full(len(offsets), end)) for start, end in _ranges(fractions)]
     else:
-        sizes = np.array([len(reader)]) if reader._trajectory_sizes is None else reader._trajectory_sizes
-        sizes = sizes[sizes > 0]
-        ends = np.cumsum(sizes)
-        low, high = np.repeat(first[ends - sizes], sizes), np.repeat(stop[ends - 1], sizes)
+        low, high = spans(offsets[:-1])[0], spans(offsets[1:] - 1)[1]
         cuts = [low + np.floor((high - low) * share + 0.5) for share in [0, *np.cumsum(_shares(fractions))]]
-        bounds = zip(cuts, cuts[1:], strict=False)  # noqa: RUF007
-    return [np.flatnonzero((first >= start) & (stop <= end)) for start, end in bounds]
+        bounds = list(itertools.pairwise(cuts))
+    inside = np.empty((len(bounds), len(reader)), bool)
+    for indices in _blocks(len(reader)):
+        (first, stop), trajectories = spans(indices), runs_holding(offsets, indices)[0]
+        for own, (start, end) in zip(inside, bounds, strict=True):
+            own[indices] = (first >= start[trajectories]) & (stop <= end[trajectories])
+    return [np.flatnonzero(own) for own in inside]
 
 
 def _ranges(fractions: Mapping[str, Sequence[Any]]) -> list[tuple[float, float]]:

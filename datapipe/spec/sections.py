@@ -58,6 +58,7 @@ class LoaderSpec(Spec):
     steps_per_epoch: int | None = None
     on_error: str = "raise"
     max_failures: int = 100
+    memory_budget: Any = None
 
     def _check(self) -> None:
         self._integers(1, "eval_batch_size", optional=True)

@@ -1,12 +1,14 @@
 """One pass over a data set for the mean, deviation and range of its fields."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from datapipe.backends.choice import general_backend
+from datapipe.base.budget import MemoryBudget
 from datapipe.base.errors import DataError
-from datapipe.base.options import is_omegaconf, plain
+from datapipe.base.options import integer, is_omegaconf, plain
 from datapipe.base.progress import reporter
 from datapipe.base.ranks import from_all_ranks, sharing_ranks
 from datapipe.loader.loader import DataLoader
@@ -19,6 +21,19 @@ from datapipe.stats_file import Stats, writable
 
 _BLOCKS = 1024
 """Sums round by their order, so that is fixed: sample by sample within these blocks, then the blocks in pairs."""
+
+
+_BATCH_BYTES = 16 << 20
+
+
+def _fitting(batch_size: int, dataset: Dataset, budget: MemoryBudget) -> int:
+    """Batches only spread the cost of a call, which large samples don't need. Those of unknown size may be large."""
+    size = 0
+    for info in dataset.reader._known_schema(probe=True).values():
+        if info.shape is None or info.dtype is None or None in info.shape:
+            return 1
+        size += math.prod(length or 0 for length in info.shape) * info.dtype.itemsize
+    return max(1, min(batch_size, min(_BATCH_BYTES, budget.total // 16) // size)) if size else 1
 
 
 def compute_stats(
@@ -34,6 +49,7 @@ def compute_stats(
     num_workers: int | None = None,
     backend: Any = None,
     seed: int = 0,
+    memory_budget: int | str | None = None,
 ) -> Stats:
     """Measure fields in float64, leaving out NaN and padding. Workers, ranks and batch size don't change a bit of it.
 
@@ -47,7 +63,9 @@ def compute_stats(
         progress: True for a bar, or a function that is given this rank's samples done and their total.
         distributed: Where `torch.distributed` is initialised, all ranks must call this; they share the work, and
             rank 0 saves. With False, this process does it all.
+        batch_size: The most samples that a worker loads at once. It takes fewer of large ones.
         seed: The seed of any subsampling or random transform.
+        memory_budget: As for `DataLoader`.
     """
     rank, world_size = sharing_ranks(distributed)
     source = plain(source) if is_omegaconf(source) else source
@@ -70,7 +88,7 @@ def compute_stats(
             return done, blocks
         loader = DataLoader(
             dataset,
-            batch_size,
+            _fitting(integer("batch_size", batch_size), dataset, MemoryBudget(memory_budget)),
             seed=seed,
             sampler=indices if world_size > 1 else None,
             backend=backend or general_backend(reader),
@@ -78,6 +96,7 @@ def compute_stats(
             collate_fn=summarize,  # type: ignore[arg-type]
             rank=0,
             world_size=1,
+            memory_budget=memory_budget,
         )
         try:
             with loader, reporter("Statistics", progress if rank == 0 or callable(progress) else False) as report:

@@ -24,21 +24,24 @@ Summary = dict[str, Moments]
 
 
 def moments_of(name: str, value: torch.Tensor, axis: int | None, mask: torch.Tensor | None) -> Moments:
-    values = value.detach().to("cpu", torch.float64)
+    value = value.detach().cpu()
+    if axis is not None:
+        value, mask = value.movedim(axis, 0), None if mask is None else mask.expand(value.shape).movedim(axis, 0)
+    # One float64 copy serves every step. NumPy's sums, unlike torch's, don't depend on the number of threads.
+    values = torch.empty(value.shape, dtype=torch.float64).copy_(value)
     if mask is not None:
-        values = torch.where(mask.cpu().bool(), values, torch.nan)
-    # NumPy's sums, unlike torch's, don't depend on the number of threads.
-    rows = values.numpy()[None] if axis is None else np.moveaxis(values.numpy(), axis, 0)
-    rows = np.ascontiguousarray(rows).reshape(len(rows), rows.size // max(len(rows), 1))
+        values.masked_fill_(~mask.cpu().bool(), torch.nan)
+    channels = 1 if axis is None else len(values)
+    rows = values.numpy().reshape(channels, values.numel() // max(channels, 1))
     low, high = np.fmin.reduce(rows, 1, initial=np.inf), np.fmax.reduce(rows, 1, initial=-np.inf)
     if np.isneginf(low).any() or np.isposinf(high).any():
         raise DataError(f"field {name!r} has an infinite value. Turn it into NaN in a transform, to leave it out.")
     missing = np.isnan(rows)
     if holes := missing.any():
-        rows = np.where(missing, 0, rows)
+        rows[missing] = 0
     size = rows.shape[1] - missing.sum(1) if holes else np.full(len(rows), rows.shape[1])
     mean = rows.sum(1) / np.maximum(size, 1)
-    distances = rows - mean[:, None]
+    distances = np.subtract(rows, mean[:, None], out=rows)
     if holes:
         distances[missing] = 0
     return Moments(axis, size, mean, np.square(distances, out=distances).sum(1), low, high)

@@ -10,7 +10,9 @@ import torch
 from datapipe.base.batch import Batch, Stage
 from datapipe.base.errors import DataError, choices, listing
 from datapipe.base.field_names import (
+    FieldIndex,
     by_name,
+    check_field,
     expanded,
     flatten,
     matching,
@@ -30,6 +32,7 @@ class Summarize(Stage):
     """Its arguments are those of `compute_stats`."""
 
     kind, action = "collate", "measure"
+    copies = 3
 
     def __init__(self, keys: Any, channel_axis: Any, masks: Any) -> None:
         self._keys = None if keys is None else required("compute_stats: keys", keys)
@@ -66,7 +69,10 @@ class Summarize(Stage):
         if self._keys is None:
             floats = [name for name, value in fields.items() if value.is_floating_point()]
             return [(name, short_name(name) if info_of(schema, name).part else name) for name in floats]
-        found = [item for key in self._keys for item in expanded([key], fields, "compute_stats: key").items()]
+        index = FieldIndex(fields)
+        for key in (key for key in self._keys if not index.matching(key)):
+            check_field(key, fields, "compute_stats: key")
+        found = [(field, key) for key in self._keys for field in index.matching(key)]
         pairs = list(dict.fromkeys((field, field if within(field, key) else short_name(field)) for field, key in found))
         if apart := [field for field, name in pairs if field != name and _is_stored_apart(info_of(schema, field))]:
             warnings.warn(

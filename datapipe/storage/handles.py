@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from datapipe.base.budget import cache_bytes
 from datapipe.base.locks import ForkSafeLock
 
 T = TypeVar("T")
@@ -23,9 +24,10 @@ class Pool:
         self._weight = 0
 
     def add(self, handle: "Handle[Any]") -> None:
+        room, closed = self._budget(), []
         with self._lock:
             self.remove(handle)
-            excess = self._weight + handle.weight - self._budget()
+            excess = self._weight + handle.weight - room
             victims = []
             for reference, weight in self._open.items():
                 if excess <= 0:
@@ -37,9 +39,11 @@ class Pool:
             for reference, other in victims:
                 self._weight -= self._open.pop(reference)
                 if other is not None:
+                    closed.append(other.value)
                     other.value = None
             self._open[weakref.ref(handle)] = handle.weight
             self._weight += handle.weight
+        closed.clear()  # Closing a file may wait for a server, so the lock is let go first.
 
     def remove(self, handle: "Handle[Any]") -> None:
         with self._lock:
@@ -51,7 +55,8 @@ class Pool:
                 handle.close()
 
 
-def _descriptor_budget() -> int:
+def descriptor_budget() -> int:
+    """How many files stay open."""
     if sys.platform == "win32":
         return 128
     import resource
@@ -60,8 +65,13 @@ def _descriptor_budget() -> int:
     return 1024 if limit < 0 else min(1024, limit // 4)
 
 
-DESCRIPTORS = Pool(_descriptor_budget)
-DECODED = Pool(lambda: 1 << 30)
+def maps_at_once() -> int:
+    """How many maps one batch may hold for its copies. Each keeps its file open, even past the budget."""
+    return max(1, min(16, descriptor_budget() // 16))
+
+
+DESCRIPTORS = Pool(descriptor_budget)
+DECODED = Pool(cache_bytes)
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=DESCRIPTORS.clear)
@@ -82,9 +92,12 @@ class Handle(Generic[T]):
     def get(self) -> T:
         value = self.value
         if value is None:
-            value = self.value = self._opener()
-            self._pool.add(self)
+            self.set(value := self._opener())
         return value
+
+    def set(self, value: T) -> None:
+        self.value = value
+        self._pool.add(self)
 
     def close(self) -> None:
         self._pool.remove(self)

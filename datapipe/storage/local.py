@@ -11,20 +11,28 @@ from typing import IO, Any
 import numpy as np
 
 from datapipe.base.errors import DataError
+from datapipe.storage import mounts
 from datapipe.storage.handles import Handle
-from datapipe.storage.location import Blob, Location, Piece
+from datapipe.storage.location import Blob, BlobFile, Location, Piece, Range
+from datapipe.storage.waiting import side_by_side
 
 _BINARY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _SMALL_FILE = 1 << 15
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _POSITIONAL_READS = hasattr(os, "preadv")
+_POPULATED: dict[str, Any] = (
+    {"flags": mmap.MAP_SHARED | mmap.MAP_POPULATE, "prot": mmap.PROT_READ} if hasattr(mmap, "MAP_POPULATE") else {}
+)
+_ADVISED_AT_ONCE = 1 << 17
+"""Linux acts on no more of one piece of advice than the device reads ahead, which is this much by default."""
 
 
 class LocalLocation(Location):
-    __slots__ = ("path",)
+    __slots__ = ("_waits", "path")
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self._waits: bool | None = None
 
     def __str__(self) -> str:
         return self.path
@@ -58,21 +66,33 @@ class LocalLocation(Location):
     def stamp(self) -> Hashable:
         return _stamp(os.stat(self.path))
 
+    @property
+    def waits(self) -> bool:
+        if self._waits is None:
+            with contextlib.suppress(OSError):
+                self._waits = mounts.is_networked(os.stat(self.path).st_dev)
+        return bool(self._waits)
+
     def fetch(self, pieces: Sequence[Piece]) -> list[bytes | None]:
         found: list[bytes | None] = [None] * len(pieces)
-        ranges: dict[str, list[tuple[int, slice]]] = {}
+        wholes, ranges = list[Any](), dict[str, list[Any]]()
         for place, (name, start, stop) in enumerate(pieces):
-            if start is stop is None:
-                found[place] = _read_whole(f"{self.path}/{name}")
-            else:
-                ranges.setdefault(name, []).append((place, slice(start, stop)))
-        for name, parts in ranges.items():
-            with contextlib.suppress(*_ABSENT), open(f"{self.path}/{name}", "rb") as file:
+            (wholes if start is stop is None else ranges.setdefault(name, [])).append(place)
+
+        def read(places: Any) -> None:
+            if isinstance(places, int):
+                found[places] = _read_whole(f"{self.path}/{pieces[places][0]}")
+                return
+            with contextlib.suppress(*_ABSENT), open(f"{self.path}/{pieces[places[0]][0]}", "rb", buffering=0) as file:
                 size = file.seek(0, os.SEEK_END)
-                for place, part in parts:
-                    start, stop, _ = part.indices(size)
+                parts = [slice(*pieces[place][1:]).indices(size)[:2] for place in places]
+                if len(parts) > 1 and self.waits:
+                    _advise(file.fileno(), parts)
+                for place, (start, stop) in zip(places, parts, strict=True):
                     file.seek(start)
-                    found[place] = file.read(max(0, stop - start))
+                    found[place] = _read_up_to(file, stop - start)
+
+        side_by_side(read, [*wholes, *ranges.values()], waits=len(pieces) > 1 and self.waits)
         return found
 
     def blob(self) -> "LocalBlob":
@@ -81,6 +101,20 @@ class LocalLocation(Location):
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _advise(descriptor: int, ranges: Sequence[Range]) -> None:
+    """Have the system start to read these ranges, all at once and with no thread of ours."""
+    for start, stop in ranges if hasattr(os, "posix_fadvise") else ():
+        for at in range(start, stop, _ADVISED_AT_ONCE):
+            os.posix_fadvise(descriptor, at, min(_ADVISED_AT_ONCE, stop - at), os.POSIX_FADV_WILLNEED)
+
+
+def _read_up_to(file: IO[bytes], size: int) -> bytes:
+    data = file.read(max(0, size))
+    while len(data) < size and (more := file.read(size - len(data))):
+        data += more
+    return data
 
 
 def _read_whole(path: str) -> bytes | None:
@@ -115,9 +149,15 @@ class _Descriptor:
             close(self.number)
 
 
-def _map(path: str, stamp: Hashable) -> mmap.mmap:
-    descriptor = _Descriptor(path, stamp)
-    return mmap.mmap(descriptor.number, 0, access=mmap.ACCESS_READ)
+def _map(descriptor: Handle[_Descriptor], path: str, stamp: tuple[int, int, int], **options: Any) -> Any:
+    """False if the file can't be mapped, as on some FUSE mounts or under a limit on address space."""
+    opened = descriptor.value or _Descriptor(path, stamp)
+    try:
+        return mmap.mmap(opened.number, stamp[0], **options or {"access": mmap.ACCESS_READ})
+    except ValueError:  # It has become shorter.
+        raise _changed(path) from None
+    except OSError:
+        return False
 
 
 def _changed(path: object) -> DataError:
@@ -133,11 +173,11 @@ class LocalBlob(Blob):
     def __init__(self, location: LocalLocation) -> None:
         self.location = location
         status = os.stat(location.path)
-        self.stamp, self.size = _stamp(status), status.st_size
+        self.stamp, self.size, self._device = _stamp(status), status.st_size, status.st_dev
         self._descriptor = Handle(functools.partial(_Descriptor, location.path, self.stamp))
-        self._map = Handle(functools.partial(_map, location.path, self.stamp))
+        self._map = Handle(functools.partial(_map, self._descriptor, location.path, self.stamp))
 
-    def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[Any]:
+    def read_many(self, ranges: Sequence[Range]) -> list[Any]:
         return [self.read(start, stop) for start, stop in ranges]
 
     def read(self, start: int, stop: int) -> Any:
@@ -162,17 +202,44 @@ class LocalBlob(Blob):
             done += count
 
     def mapped(self) -> Any:
-        return self._map.get() if self.size else b""
+        return (self._map.get() or None) if self.size else b""
 
     def whole(self) -> Any:
-        if not hasattr(mmap, "MAP_POPULATE") or not self.size:
+        if not (_POPULATED and self.size):
             return super().whole()
         # This reads the file into the page cache, which the ranks of a machine share, and copies nothing.
-        descriptor = _Descriptor(self.location.path, self.stamp)
-        return mmap.mmap(descriptor.number, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+        if not (mapped := _map(self._descriptor, self.location.path, self.stamp, **_POPULATED)):
+            return super().whole()
+        self._map.set(mapped)
+        return None
+
+    @property
+    def waits(self) -> bool:
+        return self._descriptor.value is None and mounts.is_networked(self._device)
+
+    def prefetch(self, ranges: Sequence[Range]) -> None:
+        descriptor = self._descriptor.get()
+        _advise(descriptor.number, ranges)
+
+    def touch(self, offset: int) -> None:
+        # A read counts no miss on FUSE, and indexing a map kills the process if the file has shrunk. Here the system
+        # takes the fault, and gives an error instead.
+        descriptor, start = self._descriptor.get(), offset - offset % mmap.ALLOCATIONGRANULARITY
+        with mmap.mmap(descriptor.number, 1, access=mmap.ACCESS_READ, offset=start) as page:
+            page.madvise(mmap.MADV_RANDOM)
+            ends = os.pipe()
+            try:
+                os.write(ends[1], page)
+            finally:
+                for end in ends:
+                    os.close(end)
 
     def file(self) -> IO[bytes]:
         return open(self.location.path, "rb")
+
+    def shared_file(self) -> IO[bytes]:
+        self.head(_ADVISED_AT_ONCE)
+        return BlobFile(self)  # type: ignore[return-value]
 
     def close(self) -> None:
         self._descriptor.close()

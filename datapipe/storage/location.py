@@ -11,6 +11,7 @@ from datapipe.base.errors import DataError
 
 Piece = tuple[str, int | None, int | None]
 """A relative path and a byte range, with the meaning of a slice: `(name, -16, None)` is the last 16 bytes."""
+Range = tuple[int, int]
 
 
 class Origin(ABC):
@@ -28,6 +29,11 @@ class Origin(ABC):
 
         Its `repr` tells a later run whether what was made from this data is still current.
         """
+
+    @property
+    def waits(self) -> bool:
+        """Whether each request waits for a server, so that many should be made at once."""
+        return False
 
     def metadata(self) -> dict[str, Any]:
         """What a sample's metadata says of where it came from."""
@@ -84,12 +90,16 @@ class Blob(ABC):
     """What tells this version of the file from others."""
 
     @abstractmethod
-    def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[Any]:
+    def read_many(self, ranges: Sequence[Range]) -> list[Any]:
         """The bytes of each `(start, stop)`."""
 
     @abstractmethod
     def file(self) -> IO[bytes]:
         """A new, seekable file object, which the caller closes."""
+
+    def shared_file(self) -> IO[bytes]:
+        """A file object that needs no closing, with its first bytes at hand: for a library that reads under a lock."""
+        return self.file()
 
     def read(self, start: int, stop: int) -> Any:
         return self.read_many([(start, stop)])[0]
@@ -107,8 +117,20 @@ class Blob(ABC):
         return None
 
     def whole(self) -> Any:
-        """The whole file as a read-only buffer, read now and in sequence."""
+        """Read the whole file, now and in sequence. Returns its bytes, or None if `mapped` has them from then on."""
         return self.read(0, self.size)
+
+    @property
+    def waits(self) -> bool:
+        """Whether `prefetch` would wait for a server."""
+        return False
+
+    def prefetch(self, ranges: Sequence[Range]) -> list[Any] | None:
+        """Have these ranges ready for a read. Returns their bytes, unless the system keeps them."""
+        return None
+
+    def touch(self, offset: int) -> None:  # noqa: B027
+        """Bring one page into the page cache, which counts as a miss if it was not there."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of descriptors. A later read reopens them."""
@@ -126,6 +148,9 @@ class BlobFile(io.RawIOBase):
 
     def __init__(self, blob: Blob) -> None:
         self._blob, self._position = blob, 0
+
+    def __repr__(self) -> str:
+        return str(self._blob.location)  # h5py takes this for the file's name.
 
     def readable(self) -> bool:
         return True

@@ -77,7 +77,9 @@ class Chain:
             schema = carried(inner, schema)
         self.schema = schema
         self.runs_user_code = any(step.is_users for step in self._steps)
-        self.stages = [kind(list(steps)) for kind, steps in itertools.groupby(self._steps, _stage_for)]
+        leading = list(itertools.takewhile(_converts_values, self._steps))
+        later = itertools.groupby(self._steps[len(leading) :], _stage_for)
+        self.stages = [*(_Converting([step]) for step in leading), *(kind(list(steps)) for kind, steps in later)]
         """For samples that are not collated yet."""
 
     def __bool__(self) -> bool:
@@ -124,6 +126,8 @@ class _EachSample(Stage):
 class _Columnwise(_EachSample):
     """Built-in transforms, which take the columns as they lie."""
 
+    _overwrites = False
+
     def run(self, batch: Batch) -> None:
         items = [item for part in batch.parts for item in part.items or ()]
         if (items and len(batch) == 1) or not all(isinstance(i, TensorDict) and not i.batch_dims for i in items):
@@ -137,10 +141,10 @@ class _Columnwise(_EachSample):
     def _transformed(self, batch: Batch, part: Part) -> Columns:
         keys, columns = batch.keys.take(part.places), part.columns or {}
         try:
-            return self._applied(dict(columns), keys, batch.memory)
+            return self._applied(dict(columns), keys, batch.memory, self._overwrites and batch.own_columns)
         except DataError as error:
             failure = error
-        # A built-in transform changes nothing in place, so it can be tried again to find the sample at fault.
+        # No error depends on a value that was overwritten, so the steps can be tried again to find the sample at fault.
         samples = {name: column.samples() for name, column in columns.items()}
         for row, place in enumerate(batch.places_of(part)):
             batch.at_fault = place
@@ -148,11 +152,22 @@ class _Columnwise(_EachSample):
         batch.at_fault = None
         raise failure
 
-    def _applied(self, columns: Columns, keys: Keys, memory: Memory) -> Columns:
+    def _applied(self, columns: Columns, keys: Keys, memory: Memory, in_place: bool = False) -> Columns:
         table = Table(columns, len(keys), memory)
+        table.in_place = in_place
         for step in self._steps:
             step.apply(table, keys)
         return table.columns
+
+
+class _Converting(_Columnwise):
+    """A conversion that follows the read. It works in the read's own buffer, while that is still in the CPU's cache."""
+
+    _overwrites = True
+
+
+def _converts_values(step: _Step) -> bool:
+    return is_columnar(step.transform) and step.transform.converts_values
 
 
 class _Batchable(_EachSample):

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from datapipe.base.batch import Columns
 from datapipe.base.columns import Column, Joined, Stacked
 from datapipe.base.errors import DataError, listing
-from datapipe.base.field_names import check_field, expanded, matching
+from datapipe.base.field_names import FieldIndex, check_field, expanded
 from datapipe.base.options import plain
 from datapipe.base.rng import current_scope
 from datapipe.base.schema import UNKNOWN, FieldInfo, Schema, axis_number, info_of
@@ -45,6 +45,9 @@ def varying_axes(constant: torch.Tensor, column: Column) -> list[int]:
 class FieldTransform(Transform):
     """A built-in transform. It defines `_apply` and `output_schema`, and its errors start with its name."""
 
+    converts_values = False
+    """Whether it only turns each value into another, so that it may do so in the buffer that was just read into."""
+
     def __call__(self, data: TensorDict) -> TensorDict:
         table = self._table(data)
         self._apply(table)
@@ -52,7 +55,7 @@ class FieldTransform(Transform):
 
     @abstractmethod
     def _apply(self, table: Table) -> None:
-        """Change which columns the table has, and never the values in one."""
+        """Change which columns the table has, and not the values in one, unless the table is `in_place`."""
 
     def __repr__(self) -> str:
         shown = {name: value.tolist() if torch.is_tensor(value) else value for name, value in vars(self).items()}
@@ -147,7 +150,8 @@ class FieldTransform(Transform):
         """What is known of the fields that `keys` stand for. A key that a complete schema lacks is an error."""
         if schema.complete:
             return {name: schema[name] for name in expanded(keys, schema, f"{type(self).__name__}: {role}")}
-        return {name: info_of(schema, name) for key in keys for name in matching(key, schema) or [key]}
+        index = FieldIndex(schema)
+        return {name: info_of(schema, name) for key in keys for name in index.matching(key) or [key]}
 
     def _declared_field(self, schema: Schema, name: str) -> FieldInfo:
         if schema.complete:

@@ -21,8 +21,8 @@ from datapipe.base.schema import (
     points_of,
     resized,
 )
+from datapipe.transforms.arithmetic import concatenated
 from datapipe.transforms.common import FieldTransform
-from datapipe.transforms.narrow import concatenated
 from datapipe.transforms.table import Table
 
 

@@ -8,12 +8,12 @@ import torch
 
 from datapipe.base.columns import Column, Stacked, mapped
 from datapipe.base.errors import choices
-from datapipe.base.field_names import Key, by_name, matching, name_of, required, short_name
+from datapipe.base.field_names import FieldIndex, Key, by_name, matching, name_of, required, short_name
 from datapipe.base.options import axis_or_name, one_of, plain
 from datapipe.base.schema import Schema, info_of
 from datapipe.stats_file import Stats
+from datapipe.transforms.arithmetic import combined, converted
 from datapipe.transforms.common import FieldTransform, numbers, varying_axes, widened
-from datapipe.transforms.narrow import combined
 from datapipe.transforms.table import Table
 
 
@@ -37,7 +37,7 @@ class Normalize(FieldTransform):
         eps: Added to each spread. It is 0 so that a field of size 1e-9 gets unit variance too.
     """
 
-    batchable = True
+    batchable = converts_values = True
 
     def __init__(
         self,
@@ -75,8 +75,9 @@ class Normalize(FieldTransform):
             raise self._error("statistics carry their own channel_axis. Pass it to compute_stats instead.")
         else:
             self._scalings = self._from_stats(stats if stats_file is None else Stats.load(stats_file))
+        known = FieldIndex(self._scalings)
         for name in self.input_keys:
-            if not matching(short_name(name), self._scalings) and not matching(name, self._scalings):
+            if not known.matching(short_name(name)) and not known.matching(name):
                 self._scaling(name, (), stats_file)
         self._named_axes: dict[str, int | str] = {}
         """Where a Dataset's fields have a `channel_axis` that was given by name, for `inverse`.
@@ -165,7 +166,10 @@ class Normalize(FieldTransform):
                     f"{center.numel()}. Normalize it in the shape that they were computed for."
                 )
             steps = direction(*self._constants(name, rows, center, spread))
-            return combined(widened(rows), steps, table.memory).to(rows.dtype)
+            if (wide := widened(rows)) is rows:
+                return combined(rows, steps, table.memory, in_place=table.in_place)
+            result = combined(wide, steps, table.memory, in_place=True)
+            return rows.copy_(result) if table.in_place else converted(result, rows.dtype, table.memory)
 
         return mapped(scaled, column, across=varying_axes(center, column) if place is None else [place])
 
@@ -200,7 +204,8 @@ class Normalize(FieldTransform):
         if key is not None:
             raise self._error("inverse takes a key only with a bare tensor.")
         table = self._table(data)
-        names = self._names(table, [key for key in self.input_keys if matching(key, table.columns)] or self.input_keys)
+        present = FieldIndex(table.columns)
+        names = self._names(table, [key for key in self.input_keys if present.matching(key)] or self.input_keys)
         table.update({name: self._scaled(table, name, _backward) for name in names})
         return table.result()[0]
 

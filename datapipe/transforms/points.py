@@ -15,8 +15,8 @@ from datapipe.base.limits import check_decoded_size
 from datapipe.base.options import flag, integer, one_of, plain
 from datapipe.base.schema import FieldInfo, Schema, derived, info_of, on_new_points, on_same_points, resized
 from datapipe.selection.subsampling import uniform_rows
+from datapipe.transforms.arithmetic import combined
 from datapipe.transforms.common import FieldTransform, numbers, widened
-from datapipe.transforms.narrow import combined
 from datapipe.transforms.table import Table
 
 Fields = dict[str, torch.Tensor]

@@ -16,8 +16,8 @@ from datapipe.base.field_names import Key, by_name, expanded, flatten, name_of, 
 from datapipe.base.memory import Memory
 from datapipe.base.options import axis_or_name, integer, plain, signed_integer
 from datapipe.base.schema import FieldInfo, Schema, info_of, on_new_points
+from datapipe.transforms.arithmetic import combined, rotated
 from datapipe.transforms.common import FieldTransform, numbers, widened
-from datapipe.transforms.narrow import combined, rotated
 from datapipe.transforms.table import Table
 
 

@@ -10,11 +10,11 @@ import torch
 from datapipe.base.columns import Column, Listed, Packed, Padded, mapped
 from datapipe.base.errors import choices
 from datapipe.base.field_names import by_name, name_of, required
-from datapipe.base.memory import dtype_name
+from datapipe.base.memory import Memory, dtype_name
 from datapipe.base.options import axis_or_name, flag, plain
 from datapipe.base.schema import Schema
+from datapipe.transforms.arithmetic import combined, converted
 from datapipe.transforms.common import FieldTransform, numbers, varying_axes, widened
-from datapipe.transforms.narrow import combined
 from datapipe.transforms.table import Table
 
 
@@ -24,7 +24,7 @@ class Cast(FieldTransform):
     A conversion to integers that would change a value is an error, and so is one that overflows float16.
     """
 
-    batchable = True
+    batchable = converts_values = True
 
     def __init__(self, dtype: Any = "float32", input_keys: Any = None) -> None:
         known = {name: item for name, item in vars(torch).items() if isinstance(item, torch.dtype)}
@@ -47,12 +47,13 @@ class Cast(FieldTransform):
     def _apply(self, table: Table) -> None:
         names = self.input_keys or [k for k, c in table.columns.items() if c.dtype and c.dtype.is_floating_point]
         columns = {name: column for name, column in self._all(table, names).items() if column.dtype != self.dtype}
-        table.update({name: mapped(functools.partial(self._cast, name), column) for name, column in columns.items()})
+        cast = functools.partial(self._cast, table.memory)
+        table.update({name: mapped(functools.partial(cast, name), column) for name, column in columns.items()})
 
-    def _cast(self, name: str, value: torch.Tensor) -> torch.Tensor:
+    def _cast(self, memory: Memory | None, name: str, value: torch.Tensor) -> torch.Tensor:
         if value.is_complex() and not self.dtype.is_complex:
             raise self._error(f"field {name!r} is complex, and {self.dtype} would drop its imaginary part.")
-        result = value.to(self.dtype)
+        result = converted(value, self.dtype, memory)
         # A pressure in pascals is past float16's range. Wider types are not worth a wait for the device.
         narrowed = self.dtype == torch.float16 and result is not value and not result.is_meta
         if narrowed and bool((result.isinf() & ~value.isinf()).any()):

@@ -10,10 +10,11 @@ from datapipe.backends import Backend
 from datapipe.backends.choice import choose_backend
 from datapipe.base.errors import DataError, describe
 from datapipe.base.options import integer, plain
-from datapipe.base.ranks import default_threads
+from datapipe.base.resources import default_threads
 from datapipe.loader.loader import DataLoader, plain_copy
 from datapipe.pipeline.dataset import Dataset
 from datapipe.sources.indexed import Reader
+from datapipe.tuning.causes import causes_of
 from datapipe.tuning.trial import Trial, run_trial
 
 _BATCH_SIZE = 8
@@ -36,6 +37,7 @@ class Report:
     """`best` is the trial with the fewest workers among those within 5% of the fastest.
 
     `bottleneck` is "read", "transform", "collate" or "copy", or "step" if `best` keeps the emulated step busy.
+    If it is "read", `causes` may say why, and what to do, under "latency" and "chunks".
     """
 
     batch_size: int
@@ -43,6 +45,7 @@ class Report:
     trials: list[Trial]
     best: Trial
     bottleneck: str
+    causes: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -51,7 +54,7 @@ class Report:
 
     @property
     def advice(self) -> str:
-        return _ADVICE[self.bottleneck]
+        return " ".join(self.causes.values()) or _ADVICE[self.bottleneck]
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"settings": self.settings, "advice": self.advice}
@@ -118,7 +121,10 @@ def tune(
                 break
             trials.append(done[-1])
     best = _best(trials)
-    return Report(size, step_time, trials, best, _bottleneck(trials[0], best))
+    bottleneck = _bottleneck(trials[0], best)
+    with source:
+        causes = causes_of(plain_copy(source, batch_size=size), best) if bottleneck == "read" else {}
+    return Report(size, step_time, trials, best, bottleneck, causes)
 
 
 def _listed(given: Any) -> list[Any] | None:

@@ -31,6 +31,10 @@ class Trial:
     stage_seconds: dict[str, float] = field(default_factory=dict)
     """For each stage, the time that one batch takes."""
     error: str | None = None
+    fetched: float | None = None
+    """The share of the batches whose bytes were not at hand."""
+    busy_cores: float | None = None
+    """The CPU time of this process and its workers, over the time that passed."""
 
 
 class _MemoryWatch:
@@ -70,6 +74,14 @@ class _MemoryWatch:
             self._thread.join()
 
 
+def _cpu_seconds() -> float:
+    total = time.process_time()
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            total += sum(child.cpu_times()[:2])
+    return total
+
+
 def _endless(loader: DataLoader) -> Generator[Any, None, None]:
     while True:
         before = loader.stats.batches
@@ -100,10 +112,11 @@ def run_trial(loader: DataLoader, seconds: float, step_time: float) -> Trial:
         first_batch = loader.stats.wait_seconds
         memory.start()  # Only now, so that no worker is forked while another thread runs.
         take_round()
-        warm, start = replace(loader.stats), time.perf_counter()
+        warm, cpu, start = replace(loader.stats), _cpu_seconds(), time.perf_counter()
         stepping = take_round()
         while (elapsed := time.perf_counter() - start) < seconds:
             stepping += take_round()
+        cpu = max(0.0, _cpu_seconds() - cpu)
 
     def gained(name: str) -> float:
         return getattr(loader.stats, name) - getattr(warm, name)
@@ -116,4 +129,6 @@ def run_trial(loader: DataLoader, seconds: float, step_time: float) -> Trial:
         first_batch_seconds=first_batch,
         peak_memory_bytes=memory.peak,
         stage_seconds={stage: gained(f"{stage}_seconds") / gained("batches") for stage in STAGES},
+        fetched=gained("fetched") / gained("batches"),
+        busy_cores=cpu / elapsed,
     )

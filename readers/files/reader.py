@@ -5,7 +5,6 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,18 +13,20 @@ from datapipe.base.errors import DataError, listing
 from datapipe.base.limits import check_tree
 from datapipe.base.memory import is_numeric
 from datapipe.base.options import check_options, one_of, plain
+from datapipe.base.rng import BatchKeys
 from datapipe.readers.encoded.decoding import KINDS, kind_of
 from datapipe.readers.encoded.reader import Decoder, EncodedReader, Member
 from datapipe.readers.files.labels import TABLES, as_labels, class_numbers, read_table
 from datapipe.selection.crops import Crop
 from datapipe.sources.base import Metadata
 from datapipe.storage.discovery import find_files, locate, natural
+from datapipe.storage.fetching import Needs, read_items
 from datapipe.storage.location import Location
 from datapipe.storage.urls import Url, without_credentials
+from datapipe.storage.waiting import side_by_side
 
 _FIELDS = {"image": "image", "audio": "audio", "video": "video", "npy": "data", "npz": "data", "text": "text"}
 _NOT_RELATIVE = re.compile(r"/|[A-Za-z][\w+.:-]*:/")
-_REMOTE_READS = 16
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
@@ -51,6 +52,8 @@ class FileReader(EncodedReader):
     """
 
     extensions = (*(f".{end}{gz}" for end, kind in KINDS.items() if kind in _FIELDS for gz in ("", ".gz")), *TABLES)
+
+    _largest_file = 0
 
     def __init__(
         self,
@@ -227,15 +230,25 @@ class FileReader(EncodedReader):
     def _location(self, index: int) -> Location:
         return self._files[index] if self._root is None else self._root.child(os.fsdecode(self._files[index]))
 
-    def _members(self, indices: Sequence[int]) -> list[dict[str, Member]]:
+    @property
+    def _storage_waits(self) -> bool:
+        return (self._root or self._files[0]).waits
+
+    def _add_needs(self, keys: BatchKeys, needs: Needs) -> None:
+        needs.add_items(self._read_files, keys.indices.tolist(), self._largest_file)
+        needs.waited |= self._storage_waits
+
+    def _read_files(self, indices: Sequence[int]) -> list[Any]:
         if self._root is not None:
-            names = [os.fsdecode(self._files[index]) for index in indices]
-            contents = self._root.fetch([(name, None, None) for name in names])
+            contents = self._root.fetch([(os.fsdecode(self._files[index]), None, None) for index in indices])
         else:
-            files = [self._files[index] for index in indices]
-            names = [file.name for file in files]
-            with ThreadPoolExecutor(_REMOTE_READS) as pool:
-                contents = list((pool.map if files[0].remote else map)(_whole, files))
+            contents = side_by_side(_whole, [self._files[index] for index in indices], waits=self._storage_waits)
+        self._largest_file = max(self._largest_file, *(len(data or b"") for data in contents), 0)
+        return contents
+
+    def _members(self, indices: Sequence[int]) -> list[dict[str, Member]]:
+        files, contents = [self._files[index] for index in indices], read_items(self._read_files, indices)
+        names = [file.name if self._root is None else os.fsdecode(file) for file in files]
         members = []
         for index, name, data in zip(indices, names, contents, strict=True):
             if data is None:

@@ -17,6 +17,7 @@ from datapipe.arrays.stored.chunked import Cell
 from datapipe.base.errors import DataError
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.memory import is_numeric
+from datapipe.storage.fetching import Needs
 from datapipe.storage.handles import Handle
 
 _SHUFFLE = 2
@@ -36,17 +37,19 @@ def _register_plugin_filters() -> None:
             hdf5plugin.register(name, force=True)
 
 
-def _open(blob: Blob) -> tuple[h5py.File, dict[str, h5py.Dataset]]:
+def _open(blob: Blob, by_name: bool) -> tuple[h5py.File, dict[str, h5py.Dataset]]:
     with _REGISTERING:
         _register_plugin_filters()
-    return h5py.File(blob.file() if blob.location.remote else str(blob.location), "r"), {}
+    return h5py.File(str(blob.location) if by_name else blob.shared_file(), "r"), {}
 
 
 class HDF5File:
-    def __init__(self, blob: Blob, skipped: Collection[str] = ()) -> None:
-        self.blob, self.skipped = blob, skipped
+    """Opened `by_name`, HDF5 can reach the other files that it names, but waits for the storage with its lock held."""
+
+    def __init__(self, blob: Blob, skipped: Collection[str] = (), *, by_name: bool) -> None:
+        self.blob, self.skipped, self.by_name = blob, skipped, by_name
         self.nodes, self.links_out = 0, False
-        self._handle = Handle(functools.partial(_open, self.blob))
+        self._handle = Handle(functools.partial(_open, self.blob, by_name))
 
     def open(self) -> h5py.File:
         return self._handle.get()[0]
@@ -89,6 +92,7 @@ def as_array(file: HDF5File, dataset: h5py.Dataset, path: str, **description: An
                 arguments = (shape, stored, dataset.chunks, codec, fill)
                 return _DirectChunks(file, path, dataset.maxshape, *arguments, **description)
     if layout == h5py.h5d.VIRTUAL or properties.get_external_count():
+        file.links_out = True
         return _BorrowedArray(file, path, shape, dtype, **description)
     return _LibraryArray(file, path, shape, dtype, chunks=dataset.chunks, **description)
 
@@ -124,7 +128,7 @@ class _BorrowedArray(_LibraryArray):
     def read(self, selection: Selection, out: np.ndarray) -> None:
         dataset = self._file.dataset(self._path)
         if self._checked != hash(dataset.id):
-            if self._file.blob.location.remote:
+            if not self._file.by_name:
                 raise DataError("its values lie in other files, which HDF5 can't reach at a URL. Copy them to a disk.")
             _check_sources(dataset, set())
             self._checked = hash(dataset.id)
@@ -203,11 +207,19 @@ class _DirectChunks(ChunkedArray):
                 self._table = table
             return self._table
 
+    def _entries(self, cells: Sequence[Cell]) -> list[list[int]]:
+        table = self._listed() if self._table is None else self._table
+        return table[tuple(zip(*cells, strict=True))].tolist()
+
+    def _add_chunks(self, cells: Sequence[Cell], needs: Needs) -> None:
+        if self._listable:
+            entries = self._entries(cells)
+            needs.add_ranges(self._file.blob, [(at, at + size) for at, size, mask in entries if size and not mask])
+
     def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
         if not self._listable:
             return [self._looked_up(cell) for cell in cells]
-        table = self._listed() if self._table is None else self._table
-        entries = table[tuple(zip(*cells, strict=True))].tolist()
+        entries = self._entries(cells)
         stored = iter(self._file.blob.read_many([(at, at + size) for at, size, mask in entries if size and not mask]))
         pairs = zip(cells, entries, strict=True)
         return [self._by_library(cell) if mask else next(stored) if size else None for cell, (_, size, mask) in pairs]

@@ -35,12 +35,19 @@ def open_hdf5(location: Location, skip: Collection[str] = ()) -> Source:
     blob = location.blob()
     if not skip and (twin := as_twin(blob)):
         return twin
-    file = HDF5File(blob, skip)
+    if location.waits:
+        source = _described(file := HDF5File(blob, skip, by_name=False))
+        if location.remote or not file.links_out:
+            return source
+    return _described(HDF5File(blob, skip, by_name=True))
+
+
+def _described(file: HDF5File) -> Source:
     source = Source(resources=[file])
     try:
         _add_group(file, file.open(), "", (), source)
-        if not skip and not file.links_out:
-            remember(blob, source)
+        if not file.skipped and not file.links_out:
+            remember(file.blob, source)
     finally:
         # Most reads go by offset, and an open file would lock writers out.
         file.close()
@@ -60,7 +67,8 @@ def _add_group(file: HDF5File, group: h5py.Group, prefix: str, parents: tuple[An
             node = group[name]
         except (KeyError, RuntimeError, OSError):
             link = group.get(name, getlink=True)
-            if isinstance(link, h5py.ExternalLink) and file.blob.location.remote:
+            file.links_out = True  # A soft link may lead through an external one.
+            if isinstance(link, h5py.ExternalLink) and not file.by_name:
                 source.broken[path] = _OUT_OF_REACH
             elif isinstance(link, h5py.ExternalLink):
                 source.broken[path] = f"links to {link.filename}, which can't be opened. Restore that file"
@@ -70,7 +78,7 @@ def _add_group(file: HDF5File, group: h5py.Group, prefix: str, parents: tuple[An
                 raise
             continue
         file.links_out |= node.id.fileno != group.id.fileno
-        if file.blob.location.remote and node.id.fileno != group.id.fileno:
+        if not file.by_name and node.id.fileno != group.id.fileno:
             # Given a file object, HDF5 opens that same object for whichever file a link names.
             source.broken[path] = _OUT_OF_REACH
         elif isinstance(node, h5py.Dataset):

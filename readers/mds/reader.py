@@ -4,7 +4,6 @@ import struct
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from datapipe.base.batch import Part
 from datapipe.base.errors import DataError, describe, listing
 from datapipe.base.field_names import Key, check_field, name_of, names_of
 from datapipe.base.options import check_options
-from datapipe.base.rng import SampleKey
+from datapipe.base.rng import BatchKeys, SampleKey
 from datapipe.base.runs import offsets_of, run_holding
 from datapipe.readers.encoded.reader import Decoder
 from datapipe.readers.mds.columns import StoredColumn, encoding_named, split
@@ -23,9 +22,9 @@ from datapipe.sources.base import Metadata
 from datapipe.sources.indexed import Reader
 from datapipe.sources.request import ColumnRequest
 from datapipe.storage.discovery import find_files, has_marker
+from datapipe.storage.fetching import Needs
 from datapipe.storage.location import Location
-
-_SHARDS_AT_ONCE = 16
+from datapipe.storage.waiting import side_by_side
 
 
 class MDSReader(Reader):
@@ -59,7 +58,6 @@ class MDSReader(Reader):
         self._stored = [shard for folder in folders for shard in read_index(folder) if shard.samples]
         if not self._stored:
             raise DataError(f"{folders[0]}: {INDEX} lists no samples. Write the data set again.")
-        self._remote = any(folder.remote for folder in folders)
         self._starts = offsets_of([shard.samples for shard in self._stored])
         self._kinds = _chosen(self._stored, None if fields is None else names_of(fields), folders[0])
         pictures = Decoder({name: {kind} for name, kind in self._kinds.items()}, crop=crop, resize=resize, color=color)
@@ -77,17 +75,25 @@ class MDSReader(Reader):
         number, row = run_holding(self._starts, index)
         return self._stored[number], row
 
-    def _fetch(self, indices: Sequence[int]) -> dict[int, dict[str, memoryview]]:
+    def _by_shard(self, indices: Sequence[int]) -> dict[MDSShard, dict[int, int]]:
+        """For each shard, its samples and their rows."""
         groups: dict[MDSShard, dict[int, int]] = defaultdict(dict)
         for index in indices:
             shard, row = self._locate(index)
             groups[shard][index] = row
-        rows = [list(group.values()) for group in groups.values()]
-        if self._remote and len(groups) > 1:
-            with ThreadPoolExecutor(_SHARDS_AT_ONCE) as pool:
-                read = list(pool.map(MDSShard.records, groups, rows))
-        else:
-            read = list(map(MDSShard.records, groups, rows))
+        return groups
+
+    @property
+    def _storage_waits(self) -> bool:
+        return any(folder.waits for folder in self._folders)
+
+    def _add_needs(self, keys: BatchKeys, needs: Needs) -> None:
+        groups = self._by_shard(keys.indices.tolist())
+        side_by_side(lambda shard: shard.add_needs(groups[shard].values(), needs), [*groups], waits=self._storage_waits)
+
+    def _fetch(self, indices: Sequence[int]) -> dict[int, dict[str, memoryview]]:
+        groups = self._by_shard(indices)
+        read = [shard.records(list(group.values())) for shard, group in groups.items()]
         samples = {}
         for (shard, group), records in zip(groups.items(), read, strict=True):
             for (index, row), record in zip(group.items(), records, strict=True):

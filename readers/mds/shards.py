@@ -9,7 +9,7 @@ import io
 import json
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from datapipe.base.limits import check_decoded_size, check_header_size
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.options import integer
 from datapipe.readers.mds.columns import StoredColumn
+from datapipe.storage.fetching import Needs
 from datapipe.storage.handles import DECODED, Handle
 from datapipe.storage.location import Blob, Location
 
@@ -139,6 +140,19 @@ class MDSShard:
 
     def records(self, rows: Sequence[int]) -> list[Any]:
         """The stored bytes of these samples."""
+        blob, whole, ranges = self._located(rows)
+        self._served += len(ranges) * (whole is not None)
+        return blob.read_many(ranges) if whole is None else [whole[low:high] for low, high in ranges]
+
+    def add_needs(self, rows: Iterable[int], needs: Needs) -> None:
+        """A compressed shard is fetched and decoded here and now, and kept in the cache."""
+        blob, whole, ranges = self._located(rows)
+        needs.waited |= blob.location.waits
+        if whole is None:
+            needs.add_ranges(blob, ranges)
+
+    def _located(self, rows: Iterable[int]) -> tuple[Blob, bytes | None, list[tuple[int, int]]]:
+        """The file, its decompressed bytes if it is compressed, and the range of each sample."""
         with self._lock:
             file, blob = self._open()
             whole = None
@@ -146,12 +160,10 @@ class MDSShard:
                 if self._decoded is None:
                     self._decoded = Handle(functools.partial(self._unpack, file, blob), DECODED, self._raw.size)
                 whole = self._decoded.get()
-                self._served += len(rows)
             if self._offsets is None:
                 self._offsets = self._table(file, blob.read if whole is None else lambda low, high: whole[low:high])
             offsets = self._offsets
-        ranges = [(int(offsets[row]), int(offsets[row + 1])) for row in rows]
-        return blob.read_many(ranges) if whole is None else [whole[low:high] for low, high in ranges]
+        return blob, whole, [(int(offsets[row]), int(offsets[row + 1])) for row in rows]
 
     def _table(self, file: _File, read: Callable[[int, int], Any]) -> np.ndarray:
         end = 4 * self.samples + 8
@@ -180,7 +192,7 @@ class MDSShard:
             )
         check_decoded_size(self._raw.size, f"{file.location}: the decompressed shard")
         self._note_decode()
-        packed = blob.whole()
+        packed = blob.whole() or blob.mapped()
         blob.close()
         file.check_hash(packed)
         try:

@@ -17,7 +17,8 @@ from datapipe.base.locks import ForkSafeLock
 from datapipe.base.memory import TORCH_DTYPES
 from datapipe.base.schema import Schema
 from datapipe.shards.format import shapes_name, values_name
-from datapipe.storage.location import Blob, Location
+from datapipe.storage.fetching import read_ranges
+from datapipe.storage.location import Blob, Location, Range
 
 _NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
 
@@ -39,9 +40,21 @@ class _HeldBlob(Blob):
         held = self.held
         return self.inner.mapped() if held is None else held
 
-    def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[Any]:
+    def read_many(self, ranges: Sequence[Range]) -> list[Any]:
         held = self.held
-        return self.inner.read_many(ranges) if held is None else [held[start:stop] for start, stop in ranges]
+        if held is None:
+            return read_ranges(self, self.inner.read_many, ranges)
+        return [held[start:stop] for start, stop in ranges]
+
+    @property
+    def waits(self) -> bool:
+        return self.held is None and self.inner.waits
+
+    def prefetch(self, ranges: Sequence[Range]) -> list[Any] | None:
+        return self.inner.prefetch(ranges) if self.held is None else None
+
+    def touch(self, offset: int) -> None:
+        self.inner.touch(offset)
 
     def file(self) -> IO[bytes]:
         return self.inner.file()
@@ -130,6 +143,10 @@ class Shard(Origin):
             return self.location.stamp()
         except FileNotFoundError:
             raise self._missing() from None
+
+    @property
+    def waits(self) -> bool:
+        return self.location.waits
 
     def _missing(self) -> DataError:
         return DataError(

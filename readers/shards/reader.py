@@ -44,7 +44,7 @@ class TensorShardsReader(CatalogReader):
     """
 
     markers = (INDEX_NAME,)
-    _reads_whole_shards = _has_shards = True
+    _reads_whole_shards = True
 
     def __init__(
         self,
@@ -142,6 +142,10 @@ class TensorShardsReader(CatalogReader):
         files, rows, times = self._index.locate(np.array([index]))
         metadata = unpack_metadata(self._shards[files[0]].entry["metadata"], int(rows[0]))
         return metadata if times is None else metadata | {"time_index": int(times[0])}
+
+    @property
+    def _largest_shard(self) -> int:
+        return max(shard.entry["bytes"] for shard in self._shards)
 
     def _shards_holding(self, indices: np.ndarray) -> list[Shard]:
         return [self._shards[number] for number in dict.fromkeys(self._index.locate(indices).files.tolist())]

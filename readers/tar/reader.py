@@ -1,14 +1,13 @@
 """WebDataset shards: tar files in which adjacent members with one key make a sample."""
 
 import contextlib
+import functools
 import inspect
-import itertools
 import operator
 import os
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ import numpy as np
 from datapipe.base.errors import DataError
 from datapipe.base.limits import check_decoded_size
 from datapipe.base.options import check_options
+from datapipe.base.rng import BatchKeys
 from datapipe.base.runs import offsets_of, run_holding
 from datapipe.readers.encoded.reader import Decoder, EncodedReader, Member
 from datapipe.readers.tar.format import BLOCK, COMPRESSED, Fields, decompressor
@@ -25,10 +25,12 @@ from datapipe.selection.crops import Crop
 from datapipe.sources.base import Metadata
 from datapipe.sources.stream import StreamReader
 from datapipe.storage.discovery import find_files
-from datapipe.storage.location import Blob, Location
+from datapipe.storage.fetching import Needs
+from datapipe.storage.location import Blob, Location, Range
+from datapipe.storage.waiting import side_by_side
 
-_GAP_WORTH_READING = 4096
-_REMOTE_SCANS = 8
+Plan = dict[str, tuple[Entry, str, str]]
+"""For each field of a sample: its member's entry, extension and name."""
 
 
 class TarReader(EncodedReader):
@@ -92,8 +94,8 @@ class TarReader(EncodedReader):
             if _compressed(self._tars):
                 raise DataError(f"{self._tars[0]}: a subclass of TarReader needs uncompressed tars.")
         first = self._tars[0]
-        with ThreadPoolExecutor(_REMOTE_SCANS if first.remote else 1) as pool:
-            self._indexes = list(pool.map(index_of, self._tars, itertools.repeat(index_folder(index_dir))))
+        indexed = functools.partial(index_of, folder=index_folder(index_dir))
+        self._indexes = side_by_side(indexed, self._tars, waits=first.waits)
         self._starts = offsets_of([index.size for index in self._indexes])
         if not len(self):
             raise DataError(f"{first}: there are no samples. Members must be named like 0001.jpg and 0001.cls.")
@@ -121,7 +123,8 @@ class TarReader(EncodedReader):
     def _locate(self, index: int) -> tuple[int, int]:
         return run_holding(self._starts, index)
 
-    def _members(self, indices: Sequence[int]) -> list[dict[str, Member]]:
+    def _planned(self, indices: Sequence[int]) -> tuple[list[tuple[int, Plan]], dict[int, dict[Entry, str]]]:
+        """Each sample's shard and members, and each shard's members with their names."""
         wanted: defaultdict[int, dict[Entry, str]] = defaultdict(dict)
         plans = []
         for shard, sample in map(self._locate, indices):
@@ -130,6 +133,23 @@ class TarReader(EncodedReader):
             plan = {name: (entries[end], end, f"{key}.{end}") for name, end in chosen.items()}
             wanted[shard].update((entry, member) for entry, _, member in plan.values())
             plans.append((shard, plan))
+        return plans, wanted
+
+    @property
+    def _storage_waits(self) -> bool:
+        return self._tars[0].waits
+
+    def _add_needs(self, keys: BatchKeys, needs: Needs) -> None:
+        wanted = self._planned(keys.indices.tolist())[1]
+        blobs = side_by_side(self._blob, list(wanted), waits=self._storage_waits)
+        for blob, entries in zip(blobs, wanted.values(), strict=True):
+            needs.add_ranges(blob, map(_with_header, entries))
+
+    def _blob(self, shard: int) -> Blob:
+        return self._blobs.get(shard) or self._blobs.setdefault(shard, self._tars[shard].blob())
+
+    def _members(self, indices: Sequence[int]) -> list[dict[str, Member]]:
+        plans, wanted = self._planned(indices)
         found = {shard: self._read_shard(shard, entries) for shard, entries in wanted.items()}
         return [
             {name: Member(found[shard][entry], end, member) for name, (entry, end, member) in plan.items()}
@@ -137,28 +157,18 @@ class TarReader(EncodedReader):
         ]
 
     def _read_shard(self, shard: int, wanted: Mapping[Entry, str]) -> dict[Entry, memoryview]:
-        """Members' bytes, in one request. Each comes with its header, which shows that the index still fits."""
-        location = self._tars[shard]
-        blob = self._blobs.get(shard) or self._blobs.setdefault(shard, location.blob())
+        """Members' bytes, each read with its header, which shows that the index still fits."""
+        location, blob = self._tars[shard], self._blob(shard)
         # Without this, which samples fail would depend on whether the file happened to be open.
         if not location.remote and identity(blob) != self._indexes[shard].identity:
             raise _changed(location)
         if largest := max(wanted, key=operator.attrgetter("size"), default=None):
             check_decoded_size(largest.size, f"member {wanted[largest]!r}")
-        runs: list[list[Entry]] = []
-        for entry in sorted(wanted):
-            if not runs or entry.offset - runs[-1][-1].offset - runs[-1][-1].size > _GAP_WORTH_READING:
-                runs.append([])
-            runs[-1].append(entry)
-        pieces = blob.read_many([(run[0].offset - BLOCK, run[-1].offset + run[-1].size) for run in runs])
         found = {}
-        for run, data in zip(runs, pieces, strict=True):
-            piece = memoryview(data)
-            for entry in run:
-                start = entry.offset - run[0].offset
-                if not entry.follows(piece[start : start + BLOCK]):
-                    raise _changed(location)
-                found[entry] = piece[start + BLOCK : start + BLOCK + entry.size]
+        for entry, data in zip(wanted, blob.read_many(list(map(_with_header, wanted))), strict=True):
+            if not entry.follows(data[:BLOCK]):
+                raise _changed(location)
+            found[entry] = memoryview(data)[BLOCK:]
         return found
 
     def _describe(self, index: int) -> Metadata:
@@ -181,6 +191,10 @@ class TarReader(EncodedReader):
     def _release_handles(self) -> None:
         for blob in list(self._blobs.values()):
             blob.close()
+
+
+def _with_header(entry: Entry) -> Range:
+    return entry.offset - BLOCK, entry.offset + entry.size
 
 
 def _find(path: Any, file_pattern: str | None, storage_options: Mapping[str, Any] | None) -> list[Location]:

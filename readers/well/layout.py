@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from datapipe.arrays import Array, Source
+from datapipe.arrays.boxes import Boxes
 from datapipe.arrays.layout.fields import as_text
 from datapipe.arrays.source import Read, WholeArray
 from datapipe.arrays.stored.views import ArrayView, BroadcastArray
@@ -122,6 +123,9 @@ class _Unflattened(ArrayView):
     def __init__(self, parent: Array, side: int) -> None:
         chunks = parent.chunks and (*parent.chunks[:-1], side, side)
         super().__init__(parent, shape=(*parent.shape[:-1], side, side), dims=None, chunks=chunks)
+
+    def _in_parent(self, boxes: Boxes) -> Boxes:
+        return boxes.on_axes([*range(self.parent.ndim - 1), None], self.parent.shape)
 
     def read_many(self, reads: Sequence[Read]) -> None:
         size = self.parent.shape[-1]

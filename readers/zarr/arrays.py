@@ -15,8 +15,13 @@ from datapipe.arrays.stored.chunked import Cell
 from datapipe.arrays.stored.codecs import COMPRESSORS, checked
 from datapipe.base.errors import DataError
 from datapipe.base.limits import check_header_size
+from datapipe.base.locks import ForkSafeLock
 from datapipe.base.memory import TORCH_DTYPES, is_numeric
 from datapipe.readers.zarr.stores import Store
+from datapipe.storage.fetching import Needs
+from datapipe.storage.handles import DECODED, Handle
+from datapipe.storage.location import Piece
+from datapipe.storage.waiting import side_by_side
 
 _ABSENT = 2**64 - 1
 _KNOWN_KEYS = {"zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding", "fill_value"}
@@ -167,6 +172,9 @@ class _Chunks(ChunkedArray):
     def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
         return self._store.fetch([(self._key(cell), None, None) for cell in cells])
 
+    def _add_chunks(self, cells: Sequence[Cell], needs: Needs) -> None:
+        self._store.add_needs([(self._key(cell), None, None) for cell in cells], self._chunk_bytes, needs)
+
 
 class _ShardedChunks(_Chunks):
     def __init__(
@@ -185,6 +193,9 @@ class _ShardedChunks(_Chunks):
         self._index_range: tuple[int, int | None]
         self._index_range = (0, size) if sharding.get("index_location") == "start" else (-size, None)
         check_header_size(size, "a shard's index")
+        self._kept: dict[str, Handle[Any]] = {}
+        """For each shard, its stamp and its index."""
+        self._reading_indexes = ForkSafeLock()
 
     def _index(self, key: str, data: Any) -> np.ndarray:
         try:
@@ -194,19 +205,54 @@ class _ShardedChunks(_Chunks):
         except ValueError as error:
             raise DataError(f"the index of shard {key} is damaged: {error}. Copy or write the store again.") from error
 
-    def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
+    def _stamp(self, key: str) -> Any:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return (watched := self._store.watch(key)) and watched.stamp()
+        return "absent"
+
+    def _indexes(self, keys: list[str]) -> dict[str, np.ndarray | None]:
+        """Each shard's index, which is read again only if the shard changes. An absent shard has None."""
+        waits = self.watch is not None and self._store.location.waits
+        stamps = dict(zip(keys, side_by_side(self._stamp, keys, waits=waits), strict=True))
+
+        def kept() -> dict[str, np.ndarray | None]:
+            known = {key: self._kept[key].value for key in keys if key in self._kept}
+            return {key: item[1] for key, item in known.items() if item and item[0] == stamps[key]}
+
+        if len(indexes := kept()) == len(keys):
+            return indexes
+        with self._reading_indexes:
+            indexes = kept()
+            new = [key for key in keys if key not in indexes]
+            for key, data in zip(new, self._store.fetch([(key, *self._index_range) for key in new]), strict=True):
+                indexes[key] = None if data is None else self._index(key, data)
+                if key not in self._kept:
+                    self._kept[key] = Handle(tuple, DECODED, self._index_bytes)
+                self._kept[key].set((stamps[key], indexes[key]))
+        return indexes
+
+    def _pieces(self, cells: Sequence[Cell]) -> dict[int, Piece]:
+        """Where each cell that was written lies, by its place in `cells`."""
         shards, within = np.divmod(np.array(cells, np.int64), np.array(self._per_shard, np.int64))
         keys = [self._key(tuple(shard)) for shard in shards.tolist()]
-        distinct = list(dict.fromkeys(keys))
-        fetched = self._store.fetch([(key, *self._index_range) for key in distinct])
-        indexes = {key: self._index(key, data) for key, data in zip(distinct, fetched, strict=True) if data is not None}
-        pieces = {}
+        indexes, pieces = self._indexes(list(dict.fromkeys(keys))), dict[int, Piece]()
         for place, (key, cell) in enumerate(zip(keys, within.tolist(), strict=True)):
-            start, size = indexes[key][tuple(cell)].tolist() if key in indexes else (_ABSENT, _ABSENT)
+            start, size = (_ABSENT, _ABSENT) if (index := indexes[key]) is None else index[tuple(cell)].tolist()
             if (start, size) != (_ABSENT, _ABSENT):
                 pieces[place] = (key, start, start + size)
+        return pieces
+
+    def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
+        pieces = self._pieces(cells)
         # A shard that vanishes after its index was read is damage, not an unwritten chunk.
         found = {
             place: data or b"" for place, data in zip(pieces, self._store.fetch(list(pieces.values())), strict=True)
         }
         return [found.get(place) for place in range(len(cells))]
+
+    def _add_chunks(self, cells: Sequence[Cell], needs: Needs) -> None:
+        self._store.add_needs(list(self._pieces(cells).values()), self._chunk_bytes, needs)
+
+    def close(self) -> None:
+        for handle in list(self._kept.values()):
+            handle.close()

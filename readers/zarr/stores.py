@@ -6,6 +6,7 @@ from typing import Any
 
 from datapipe.arrays import Location
 from datapipe.base.errors import DataError
+from datapipe.storage.fetching import Needs, read_items
 from datapipe.storage.location import Piece
 from datapipe.storage.zipped import ZipMembers
 
@@ -18,7 +19,14 @@ class Store:
         self.location = location
 
     def fetch(self, pieces: Sequence[Piece]) -> list[Any]:
+        return read_items(self._read, pieces)
+
+    def _read(self, pieces: Sequence[Piece]) -> list[Any]:
         return self.location.fetch(pieces)
+
+    def add_needs(self, pieces: Sequence[Piece], size: int, needs: Needs) -> None:
+        needs.add_items(self._read, pieces, size)
+        needs.waited |= self.location.waits
 
     def children(self, path: str) -> list[tuple[str, bool]]:
         return [(child.name, is_folder) for child, is_folder in self.location.child(path).children()]
@@ -55,7 +63,7 @@ class ZipStore(Store):
             for depth, part in enumerate(parts):
                 self._tree.setdefault("/".join(parts[:depth]), {})[part] = depth < len(parts) - 1
 
-    def fetch(self, pieces: Sequence[Piece]) -> list[Any]:
+    def _read(self, pieces: Sequence[Piece]) -> list[Any]:
         parts = [(self._prefix + key, slice(start, stop)) for key, start, stop in pieces]
         found = iter(self._archive.read_many([part for part in parts if part[0] in self._archive.members]))
         return [next(found) if name in self._archive.members else None for name, _ in parts]

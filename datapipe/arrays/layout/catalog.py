@@ -1,8 +1,8 @@
 """The layouts of a reader's files: learnt on first use, and again if a file changes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 from datapipe.arrays.format import Format
 from datapipe.arrays.layout.groups import split_groups
@@ -11,7 +11,8 @@ from datapipe.arrays.layout.sample import Layout, ReadOptions
 from datapipe.arrays.source import Source
 from datapipe.base.errors import DataError, describe
 from datapipe.base.locks import ForkSafeLock
-from datapipe.storage.location import Location, Origin
+from datapipe.storage.location import Origin
+from datapipe.storage.waiting import side_by_side
 
 _REMEMBERED = 1 << 15
 
@@ -81,12 +82,21 @@ class Catalog:
         self._entries: dict[int, CatalogEntry] = {}
         self._dims: dict[str, tuple[str | None, ...]] = {}
         self._lock = ForkSafeLock()
+        self._opening: dict[int, ForkSafeLock] = {}
 
     def __len__(self) -> int:
         return len(self.locations)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_entries": {}}
+        return self.__dict__ | {"_entries": {}, "_opening": {}}
+
+    @property
+    def waits(self) -> bool:
+        return any(origins[0].waits for origins in self.parts.values())
+
+    @property
+    def file_count(self) -> int:
+        return len(self) * len(self.parts)
 
     def place(self, file: int) -> str:
         return " + ".join(str(locations[file]) for locations in self.parts.values())
@@ -94,8 +104,7 @@ class Catalog:
     def metadata(self, file: int) -> dict[str, Any]:
         return self.locations[file].metadata()
 
-    def source(self, file: int, *, anew: bool = False) -> Source:
-        """`anew` says that what was last learnt of this file is stale."""
+    def source(self, file: int) -> Source:
         sources = {}
         for label, locations in self.parts.items():
             with errors_naming(locations[file]):
@@ -108,12 +117,17 @@ class Catalog:
         entry = self._entries.get(file)
         if entry is not None and entry.is_current({} if stamps is None else stamps):
             return entry
-        return self._open(file, entry is not None, strict)
+        with self._opening.setdefault(file, ForkSafeLock()):
+            try:
+                newer = self._entries.get(file)
+                return self._open(file, strict) if newer is None or newer is entry else newer
+            finally:
+                self._opening.pop(file, None)
 
-    def _open(self, file: int, anew: bool, strict: bool) -> CatalogEntry:
+    def _open(self, file: int, strict: bool) -> CatalogEntry:
         # The stamps come first, so that a change while the file is being opened is seen at the next batch.
         stamps = [(locations[file], locations[file].stamp()) for locations in self.parts.values()]
-        source, place = self.source(file, anew=anew), self.place(file)
+        source, place = self.source(file), self.place(file)
         with errors_naming(place):
             layout = Layout(source, self.reading, strict=strict)
             self._check_dims(layout)
@@ -146,40 +160,69 @@ class Catalog:
             entry.layout.source.close()
 
 
+def _watched_stamps(source: Source) -> dict[str, Any]:
+    def stamp(watched: Origin) -> Any:
+        with suppress(FileNotFoundError):
+            return watched.stamp()
+
+    watched = [array.watch for array in source.arrays.values() if array.watch]
+    stamps = side_by_side(stamp, watched, waits=bool(watched) and watched[0].waits)
+    return dict(zip(map(str, watched), stamps, strict=True))
+
+
+class _Walk(NamedTuple):
+    """A file's groups, and its stamps and those of its arrays when they were found."""
+
+    stamps: list[Any]
+    watched: dict[str, Any]
+    groups: dict[str, Source]
+
+    def still_describes(self, group: str) -> bool:
+        """A store's own stamp does not show that one of its arrays was rewritten."""
+        return group in self.groups and _watched_stamps(self.groups[group]).items() <= self.watched.items()
+
+
 class GroupCatalog(Catalog):
     """Every group that matches `pattern` counts as a file."""
 
     def __init__(self, files: Catalog, pattern: str) -> None:
         self._files, self._pattern = files, pattern
-        self._groups: dict[int, tuple[Any, dict[str, Source]]] = {}
-        self._members = [(file, group) for file in range(len(files)) for group in self._groups_of(file)]
+        self._walks: dict[int, _Walk] = {}
+        self._walking = [ForkSafeLock() for _ in range(len(files))]
+        walks = side_by_side(self._walk, range(len(files)), waits=files.waits)
+        self._members = [(file, group) for file, walk in enumerate(walks) for group in walk.groups]
         parts = {label: [locations[file] for file, _ in self._members] for label, locations in files.parts.items()}
         super().__init__(parts, files.formats, files.reading)
         self.reading.shares_files = True
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_groups": {}}
+        return super().__getstate__() | {"_walks": {}}
 
-    def _groups_of(self, file: int, anew: bool = False) -> dict[str, Source]:
-        stamps = [locations[file].stamp() for locations in self._files.parts.values()]
-        known = self._groups.get(file)
-        origin = self._files.locations[file]
-        # A store's own stamp does not show that one of its arrays was rewritten.
-        if (
-            known is None
-            or known[0] != stamps
-            or (anew and (not isinstance(origin, Location) or origin.kind() == "folder"))
-        ):
-            with errors_naming(self._files.place(file)):
-                known = self._groups[file] = stamps, split_groups(self._files.source(file), self._pattern)
-        return known[1]
+    @property
+    def file_count(self) -> int:
+        return self._files.file_count
+
+    def _stamps(self, file: int) -> list[Any]:
+        return [locations[file].stamp() for locations in self._files.parts.values()]
+
+    def _walk(self, file: int) -> _Walk:
+        stamps = self._stamps(file)
+        with errors_naming(self._files.place(file)):
+            source = self._files.source(file)
+            groups = split_groups(source, self._pattern, self._files.reading.named_fields)
+        walk = self._walks[file] = _Walk(stamps, _watched_stamps(source), groups)
+        return walk
 
     def place(self, file: int) -> str:
         return f"{super().place(file)} (group {self._members[file][1]})"
 
-    def source(self, file: int, *, anew: bool = False) -> Source:
+    def source(self, file: int) -> Source:
         number, group = self._members[file]
-        if (source := self._groups_of(number, anew).get(group)) is None:
+        with self._walking[number]:
+            walk = self._walks.get(number)
+            if walk is None or walk.stamps != self._stamps(number) or not walk.still_describes(group):
+                walk = self._walk(number)
+        if (source := walk.groups.get(group)) is None:
             raise DataError(f"{self.place(file)}: the group has gone since the reader was built. Build it again.")
         return source
 

@@ -51,8 +51,9 @@ def choose_fields(
                 contents.left_out[name] = f"torch has no dtype {array.dtype}"
     numeric_attrs = _sort_attributes(attrs, contents)
     for name in [*contents.stored, *texts, *defaults] if wanted is None else wanted:
-        below = [path for path in (*contents.stored, *texts) if within(path, name)] if wanted else []
-        for path in [name] if name in contents.stored or name in texts else below:
+        is_array = name in contents.stored or name in texts
+        below = [path for path in (*contents.stored, *texts) if within(path, name)] if wanted and not is_array else []
+        for path in [name] if is_array else below:
             (contents.texts if path in texts else contents.numbers)[path] = texts.get(path) or contents.stored[path]
         if name in contents.numbers or name in contents.texts or name in contents.notes or below:
             continue

@@ -3,16 +3,20 @@
 import fnmatch
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-from datapipe.arrays.source import Source
+from datapipe.arrays.source import Array, Source
 from datapipe.base.errors import DataError, listing
+from datapipe.base.field_names import groups_around
 from datapipe.base.schema import Schema
 from datapipe.storage.discovery import natural
 
+_FEW = 64
 
-def split_groups(source: Source, pattern: str) -> dict[str, Source]:
-    """A source for each group that matches `pattern`, in natural order. Each also has all that lies outside them."""
+
+def split_groups(source: Source, pattern: str, wanted: Sequence[str] | None) -> dict[str, Source]:
+    """A source for each group that matches `pattern`, in natural order. Each also has what lies outside them."""
     levels = pattern.strip("/").split("/")
 
     def divide(path: str) -> tuple[str | None, str]:
@@ -30,12 +34,30 @@ def split_groups(source: Source, pattern: str) -> dict[str, Source]:
         for path, value in getattr(source, kind).items():
             group, name = divide(path)
             members[group][name] = value
+        outside = members[None] if wanted is None or len(members[None]) <= _FEW else _of_use(members[None], wanted)
         for name, part in parts.items():
-            setattr(part, kind, members[None] | members[name])
+            setattr(part, kind, outside | members[name])
     for name, part in parts.items() if source.described else ():
         own = {path: info for path, info in source.described.items() if divide(path)[0] in (None, name)}
         part.described = dict(Schema(own).renamed({path: divide(path)[1] for path in own}))
     return parts
+
+
+def _of_use(members: dict[str, Any], wanted: Sequence[str]) -> dict[str, Any]:
+    """The members at the top, those in or around a wanted name, and the first coordinate of each dimension."""
+    names = {name.partition("@")[0] for name in wanted}
+    around = names.union(*map(groups_around, names))
+    coordinates = {
+        member.dims: path
+        for path, member in reversed(members.items())
+        if isinstance(member, Array) and member.dims == (path.rpartition("/")[2],)
+    }
+    kept = around.union(coordinates.values())
+    return {
+        path: member
+        for path, member in members.items()
+        if "/" not in path or path in kept or not names.isdisjoint(groups_around(path))
+    }
 
 
 def refuse_numbered_groups(source: Source) -> None:

@@ -18,6 +18,17 @@ class StoredAt(NamedTuple):
     times: np.ndarray | None = None
 
 
+class FrameRuns(NamedTuple):
+    """Consecutive frames of a batch of windows. Each array has one entry for each run."""
+
+    samples: np.ndarray
+    steps: np.ndarray
+    """How far into its window the run starts."""
+    slots: np.ndarray
+    """Where it starts in the buffer."""
+    counts: np.ndarray
+
+
 class SampleIndex:
     """Samples lie in files, `rows` in each."""
 
@@ -50,8 +61,8 @@ class WindowIndex(SampleIndex):
         breaks = gaps([times] if joined else [[each] for each in times], window)
         self.window = window
         self.offsets = [tuple(frames.tolist()) for frames in window.offsets().values()]
-        by_series = [_window_starts(length, gap, window) for length, gap in zip(lengths, breaks, strict=True)]
-        self._counts = np.array([len(starts) for starts in by_series])
+        by_series = [_stretches(length, gap, window) for length, gap in zip(lengths, breaks, strict=True)]
+        self._counts = np.array([counts.sum() for _, counts in by_series])
         super().__init__(rows[: len(lengths)] * self._counts)
         self.rows = rows
         if not self.size:
@@ -61,7 +72,8 @@ class WindowIndex(SampleIndex):
             )
         # Frames are numbered through all files, so that a window within a file and one across files look alike.
         self._frame_offsets = offsets_of(frames)
-        self._all_starts = np.concatenate([starts + self._frame_offsets[s] for s, starts in enumerate(by_series)])
+        self._starts = np.concatenate([starts + self._frame_offsets[s] for s, (starts, _) in enumerate(by_series)])
+        self._stretch_offsets = offsets_of(np.concatenate([counts for _, counts in by_series]))
         self._start_offsets = offsets_of(self._counts)
 
     @property
@@ -75,7 +87,8 @@ class WindowIndex(SampleIndex):
     def _first_frames(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         series, within, _ = super().locate(indices)
         rows, windows = np.divmod(within, self._counts[series])
-        return rows, self._all_starts[self._start_offsets[series] + windows]
+        stretches, windows = runs_holding(self._stretch_offsets, self._start_offsets[series] + windows)
+        return rows, self._starts[stretches] + windows * self.window.stride
 
     def _stored_at(self, rows: np.ndarray, frames: np.ndarray) -> StoredAt:
         files, times = runs_holding(self._frame_offsets, frames)
@@ -84,15 +97,27 @@ class WindowIndex(SampleIndex):
     def locate(self, indices: np.ndarray) -> StoredAt:
         return self._stored_at(*self._first_frames(indices))
 
-    def locate_frames(self, indices: np.ndarray, samples: np.ndarray, steps: np.ndarray) -> tuple[StoredAt, StoredAt]:
-        """Where these windows are stored, and the frames that lie `steps` after the start of `indices[samples]`."""
+    def locate_runs(self, indices: np.ndarray, runs: FrameRuns) -> tuple[StoredAt, FrameRuns]:
+        """Where the runs of these windows start, once those that reach into another file have been cut there."""
         rows, first = self._first_frames(indices)
-        return self._stored_at(rows, first), self._stored_at(rows[samples], first[samples] + steps)
+        located, pieces = [], []
+        while True:
+            frames = first[runs.samples] + runs.steps
+            located.append(at := self._stored_at(rows[runs.samples], frames))
+            if not self.window.across_files:
+                return at, runs
+            fits = np.minimum(runs.counts, self._frame_offsets[at.files + 1] - frames)
+            pieces.append(runs._replace(counts=fits))
+            if not (over := fits < runs.counts).any():
+                at = StoredAt(*map(np.concatenate, zip(*located, strict=True)))
+                return at, FrameRuns(*map(np.concatenate, zip(*pieces, strict=True)))
+            rest = runs.samples, runs.steps + fits, runs.slots + fits, runs.counts - fits
+            runs = FrameRuns(*(array[over] for array in rest))
 
 
-def _window_starts(length: int, gap_after: np.ndarray | None, window: TimeWindow) -> np.ndarray:
-    starts = np.arange(0, length - window.span + 1, window.stride)
-    if gap_after is None:
-        return starts
-    gaps_before = offsets_of(gap_after)
-    return starts[gaps_before[starts + window.span - 1] == gaps_before[starts]]
+def _stretches(length: int, gap_after: np.ndarray | None, window: TimeWindow) -> tuple[np.ndarray, np.ndarray]:
+    """For each stretch of a series between its gaps: where its first window starts, and how many it has."""
+    edges = np.array([0, *(() if gap_after is None else np.flatnonzero(gap_after) + 1), length], np.int64)
+    starts = -(-edges[:-1] // window.stride) * window.stride
+    counts = (edges[1:] - window.span - starts) // window.stride + 1
+    return starts[counts > 0], counts[counts > 0]

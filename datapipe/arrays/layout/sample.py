@@ -41,6 +41,12 @@ class ReadOptions:
     shares_files: bool = False
     """Whether many sources lie in one file, which is then worth mapping though each is read whole."""
 
+    @property
+    def named_fields(self) -> list[str] | None:
+        """All that these options name, or None if every array is loaded."""
+        clock = [self.window.coordinate] if self.window and self.window.coordinate else []
+        return None if self.fields is None else [*self.fields, *self.static_fields, *clock]
+
     def __str__(self) -> str:
         if self.layout_is_fixed:
             return "samples are as they were stored, and the shards number them along an axis 0 in front"
@@ -87,10 +93,15 @@ class Field:
         return tuple(None if axis in self.outer_axes else slice(None) for axis in range(self.array.ndim))
 
     @functools.cached_property
+    def in_slabs(self) -> bool:
+        """Whether each frame is a whole slab of the array: its outer axes come first, and no other is cut."""
+        return not self.cuts and self.outer_axes == (0, 1)[: len(self.outer_axes)]
+
+    @functools.cached_property
     def plain_frames(self) -> tuple[Blob, int, int] | None:
         """The file, start and number of the frames, if they lie there one after another and are read whole."""
         depth = len(self.outer_axes)
-        start = self.array._plain_bytes() if depth and not self.cuts and self.outer_axes == (0, 1)[:depth] else None
+        start = self.array._plain_bytes() if depth and self.in_slabs else None
         return start and (*start, math.prod(self.array.shape[:depth]))
 
     @functools.cached_property

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from datapipe.arrays.layout.catalog import Catalog, CatalogEntry, Stamps
-from datapipe.arrays.layout.index import StoredAt
+from datapipe.arrays.layout.index import FrameRuns, SampleIndex, StoredAt, WindowIndex
 from datapipe.arrays.layout.sample import Field
+from datapipe.base.errors import DataError
 from datapipe.base.runs import places_by_run
 
 
@@ -18,7 +19,7 @@ class Entries(dict[Any, CatalogEntry]):
     """The files of one batch, by number, and single rows of ragged files, by `(file, row)`."""
 
     def __init__(self, catalog: Catalog, stamps: Stamps) -> None:
-        self._catalog, self._stamps = catalog, stamps
+        self._catalog, self._stamps, self.has_one_file = catalog, stamps, len(catalog) == 1
 
     def __missing__(self, key: Any) -> CatalogEntry:
         found = self[key[0]].of_row(key[1]) if type(key) is tuple else self._catalog.entry(key, stamps=self._stamps)
@@ -50,22 +51,27 @@ class FileShare:
 
 
 class Slots:
-    """The slots of a buffer, each of which takes a sample or a frame.
+    """The slots of a buffer, each of which takes a sample, a frame or a run of frames.
 
     Attributes:
         distinct: The files, each once. The first slot's comes first.
         sources: For each slot, the place of its file in `distinct`. With one file it is just 0.
-        samples: For frames, the place of each one's sample in the batch.
+        runs: For frames, their samples in the batch and their places in the buffer.
     """
 
+    sources: Any = 0
     _entries: list[CatalogEntry] | None = None
     _shares: list[FileShare] | None = None
 
-    def __init__(self, at: StoredAt, entries: Entries, samples: np.ndarray | None = None) -> None:
-        self._rows, self.samples = at.rows, samples
+    def __init__(self, at: StoredAt, entries: Entries, runs: FrameRuns | None = None) -> None:
+        self._rows, self.runs = at.rows, runs
         self._times: Any = at.times
-        self._number(files := at.files.tolist(), entries)
+        if entries.has_one_file:
+            self.distinct = [entries[0]]
+        else:
+            self._number(at.files.tolist(), entries)
         if any(entry.layout.ragged for entry in self.distinct):
+            files = at.files.tolist()
             ragged = [entries[file].layout.ragged for file in files]
             keys = zip(files, at.rows.tolist(), ragged, strict=True)
             self._number([(file, row) if apart else file for file, row, apart in keys], entries)
@@ -74,7 +80,7 @@ class Slots:
     def _number(self, keys: list[Any], entries: Entries) -> None:
         numbers = dict(zip(dict.fromkeys(keys), itertools.count()))
         self.distinct = [entries[key] for key in numbers]
-        self.sources: Any = np.array(operator.itemgetter(*keys)(numbers)) if len(numbers) > 1 else 0
+        self.sources = np.array(operator.itemgetter(*keys)(numbers)) if len(numbers) > 1 else 0
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -110,14 +116,45 @@ class Slots:
         return self._shares
 
 
-@functools.lru_cache(maxsize=16)
-def frame_slots(size: int, *offsets: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, dict[str, tuple[slice, int]]]:
-    """For a batch of windows: each slot's sample and time offset, and each part's slots and number of frames.
+class BatchSlots:
+    """Where a batch's samples are stored and, for windows, their frames: one by one, or in runs."""
 
-    Inputs and targets share a buffer, so that a chunk which holds both is decoded once.
+    def __init__(self, entries: Entries, index: SampleIndex, indices: np.ndarray) -> None:
+        self._entries, self._index, self._indices = entries, index, indices
+        self.offsets = index.offsets if isinstance(index, WindowIndex) else []
+        self.samples = Slots(index.locate(indices), entries)
+        self._frames: dict[bool, Slots] = {}
+
+    def frames(self, *, in_runs: bool) -> Slots:
+        assert isinstance(self._index, WindowIndex)
+        if in_runs not in self._frames:
+            at, runs = self._index.locate_runs(self._indices, frame_runs(len(self._indices), in_runs, *self.offsets))
+            slots = self._frames[in_runs] = Slots(at, self._entries, runs)
+            if self._index.window.across_files:
+                _check_windows(self.samples, slots, runs)
+        return self._frames[in_runs]
+
+
+def _check_windows(samples: Slots, frames: Slots, runs: FrameRuns) -> None:
+    usual = frames.distinct[0].layout.signature
+    if all(entry.layout.signature == usual for entry in frames.distinct[1:]):
+        return
+    for entry, sample in zip(frames.entries, runs.samples.tolist(), strict=True):
+        if entry.layout.signature != (first := samples.entries[sample]).layout.signature:
+            raise DataError(f"{entry}: a window joins it to {first}, whose fields differ in shape or dtype.")
+
+
+@functools.lru_cache(maxsize=16)
+def frame_runs(size: int, joined: bool, *offsets: tuple[int, ...]) -> FrameRuns:
+    """The frames of `size` windows, each by itself or with neighbours `joined`: all inputs, and then all targets.
+
+    Both share a buffer, so that a chunk which holds some of each is decoded once.
     """
-    samples = np.concatenate([np.repeat(np.arange(size), len(steps)) for steps in offsets])
-    inputs = size * len(offsets[0])
-    slots = [(slice(0, inputs), len(offsets[0])), (slice(inputs, None), len(offsets[-1]))][: len(offsets)]
-    steps = np.concatenate([np.tile(steps, size) for steps in offsets])
-    return samples, steps, dict(zip(("input", "target"), slots, strict=False))
+    parts, start = [], 0
+    for steps in offsets:
+        firsts = np.flatnonzero(np.diff(steps, prepend=-2) != 1) if joined else np.arange(len(steps))
+        samples, places = np.repeat(np.arange(size), len(firsts)), np.tile(firsts, size)
+        counts = np.tile(np.diff(firsts, append=len(steps)), size)
+        parts.append((samples, np.array(steps)[places], start + samples * len(steps) + places, counts))
+        start += size * len(steps)
+    return FrameRuns(*map(np.concatenate, zip(*parts, strict=True)))

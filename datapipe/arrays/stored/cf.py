@@ -12,6 +12,7 @@ import numpy as np
 from datapipe.arrays.source import Array, Read
 from datapipe.arrays.stored.views import ArrayView
 from datapipe.base.errors import DataError
+from datapipe.base.memory import CACHED_BYTES
 
 _FILLS = ("missing_value", "_FillValue")
 _ATTRIBUTES = ("scale_factor", "add_offset", *_FILLS, "_Unsigned", "dtype")
@@ -76,6 +77,13 @@ class _DecodedArray(ArrayView):
         return out if self.dtype == self.parent.dtype else np.empty(out.shape, self.parent.dtype)
 
     def _convert(self, values: np.ndarray, out: np.ndarray) -> None:
+        if out.nbytes > CACHED_BYTES:
+            together = CACHED_BYTES * len(out) // out.nbytes
+            for start in range(0, len(out), together or 1):
+                part = slice(start, start + together) if together else start
+                block = out[part]
+                self._convert(block if values is out else values[part], block)
+            return
         if values is not out:
             out[...] = values = values.view(self._raw)
         for fill in self._fills:

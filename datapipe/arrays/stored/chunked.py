@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from datapipe.arrays.boxes import Boxes
 from datapipe.arrays.source import Array, Read, Selection, copy_selection
 from datapipe.arrays.stored.codecs import Codec
 from datapipe.base.errors import DataError, describe
 from datapipe.base.limits import check_decoded_size
+from datapipe.storage.fetching import Needs
 
 Cell = tuple[int, ...]
 _FETCHED_BYTES = 64 << 20
@@ -51,6 +53,13 @@ class ChunkedArray(Array):
     @abstractmethod
     def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
         """For each cell of the grid: its stored bytes, or its decoded values as an array, or None if it is absent."""
+
+    def _add_chunks(self, cells: Sequence[Cell], needs: Needs) -> None:
+        """Optional: add to `needs` what `_fetch` would read."""
+
+    def add_needs(self, boxes: Boxes | None, needs: Needs) -> None:
+        if len(cells := (boxes or Boxes.whole(self.shape)).cells(self.chunks)):
+            self._add_chunks(list(map(tuple, cells.tolist())), needs)
 
     def _fetched(self, cells: Sequence[Cell]) -> Iterator[Any]:
         for first in range(0, len(cells), self._at_once):

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from datapipe.arrays.boxes import Boxes
 from datapipe.arrays.source import Array, Read, Selection, copy_selection
 from datapipe.arrays.stored.chunked import Cell, ChunkedArray
 from datapipe.arrays.stored.codecs import Codec
 from datapipe.base.errors import DataError
 from datapipe.base.gathering import scatter
-from datapipe.storage.location import Blob
+from datapipe.storage.fetching import Needs
+from datapipe.storage.location import Blob, Range
 
 _RANGE_BYTES = 1 << 14
 
@@ -68,6 +70,12 @@ class ContiguousArray(Array):
         for selection, out in reads:
             copy_selection(values, selection, out)
 
+    def add_needs(self, boxes: Boxes | None, needs: Needs) -> None:
+        if boxes is None and not self._strides:
+            needs.add_ranges(self._blob, [(self.offset, self._end)])
+        else:
+            self._ranges.add_needs(boxes, needs)
+
     def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
         if self.stored != self.dtype or self._strides:
             return super().gather(depth, slabs, out, places)
@@ -114,8 +122,13 @@ class _RangeArray(ChunkedArray):
         self._strides = np.array(strides or _row_major_strides(self), np.int64)
         self._at_once = 4096
 
-    def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
+    def _ranges_of(self, cells: Sequence[Cell]) -> list[Range]:
         corners = np.array(cells, np.int64).reshape(len(cells), self.ndim) * np.array(self.chunks, np.int64)
         starts = (self._offset + corners @ self._strides).tolist()
-        pieces = self._blob.read_many([(start, min(start + self._chunk_bytes, self._end)) for start in starts])
-        return [bytes(piece).ljust(self._chunk_bytes, b"\0") for piece in pieces]
+        return [(start, min(start + self._chunk_bytes, self._end)) for start in starts]
+
+    def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
+        return [bytes(piece).ljust(self._chunk_bytes, b"\0") for piece in self._blob.read_many(self._ranges_of(cells))]
+
+    def _add_chunks(self, cells: Sequence[Cell], needs: Needs) -> None:
+        needs.add_ranges(self._blob, self._ranges_of(cells))

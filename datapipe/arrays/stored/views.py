@@ -6,11 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from datapipe.arrays.boxes import Boxes
 from datapipe.arrays.source import Array, Read, Selection
+from datapipe.storage.fetching import Needs
 
 
 class ArrayView(Array):
-    """Takes from `parent` all of its description that is not given. A subclass defines `read_many`."""
+    """Takes from `parent` all of its description that is not given.
+
+    A subclass defines `read_many` and, unless each value stays in its place, `_in_parent`.
+    """
 
     def __init__(self, parent: Array, **changes: Any) -> None:
         kept = {name: getattr(parent, name) for name in ("shape", "dtype", "dims", "attrs", "chunks", "compression")}
@@ -19,6 +24,13 @@ class ArrayView(Array):
 
     def read(self, selection: Selection, out: np.ndarray) -> None:
         self.read_many([(selection, out)])
+
+    def _in_parent(self, boxes: Boxes) -> Boxes:
+        """Where the parent holds these parts."""
+        return boxes if self.shape == self.parent.shape else Boxes.whole(self.parent.shape, 0)
+
+    def add_needs(self, boxes: Boxes | None, needs: Needs) -> None:
+        self.parent.add_needs(self._in_parent(boxes or Boxes.whole(self.shape)), needs)
 
     def close(self) -> None:
         self.parent.close()
@@ -34,6 +46,9 @@ class ReversedArray(ArrayView):
     def read_many(self, reads: Sequence[Read]) -> None:
         self.parent.read_many([(selection[::-1], out.T) for selection, out in reads])
 
+    def _in_parent(self, boxes: Boxes) -> Boxes:
+        return Boxes(boxes.low[:, ::-1], boxes.high[:, ::-1])
+
 
 class SlicedArray(ArrayView):
     """The rows from `start` to `stop` along one axis."""
@@ -44,6 +59,10 @@ class SlicedArray(ArrayView):
 
     def read_many(self, reads: Sequence[Read]) -> None:
         self.parent.read_many([(self._shifted(selection), out) for selection, out in reads])
+
+    def _in_parent(self, boxes: Boxes) -> Boxes:
+        shift = (np.arange(self.ndim) == self._axis) * self._start
+        return Boxes(boxes.low + shift, boxes.high + shift)
 
     def _shifted(self, selection: Selection) -> Selection:
         rows, start = selection[self._axis], self._start
@@ -64,6 +83,9 @@ class PaddedArray(ArrayView):
     def __init__(self, parent: Array, shape: Sequence[int], fill: Any) -> None:
         super().__init__(parent, shape=shape)
         self._fill = fill
+
+    def _in_parent(self, boxes: Boxes) -> Boxes:
+        return Boxes(boxes.low, np.minimum(boxes.high, self.parent.shape))
 
     def read_many(self, reads: Sequence[Read]) -> None:
         stored = []
@@ -92,6 +114,10 @@ class BroadcastArray(ArrayView):
         chunks = parent.chunks and [n if a is None else parent.chunks[a] for a, n in zip(axes, shape, strict=True)]
         super().__init__(parent, shape=shape, dims=dims, chunks=chunks or None)
         self._axes = tuple(axes)
+
+    def _in_parent(self, boxes: Boxes) -> Boxes:
+        places = {axis: place for place, axis in enumerate(self._axes)}
+        return boxes.on_axes([places.get(axis) for axis in range(self.parent.ndim)], self.parent.shape)
 
     def read_many(self, reads: Sequence[Read]) -> None:
         stored = []
@@ -127,6 +153,9 @@ class MemberArray(ArrayView):
             attrs={},
         )
         self._member = member
+
+    def _in_parent(self, boxes: Boxes) -> Boxes:
+        return boxes.on_axes(range(self.parent.ndim), self.parent.shape)
 
     def read_many(self, reads: Sequence[Read]) -> None:
         ndim = self.parent.ndim

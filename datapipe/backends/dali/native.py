@@ -22,6 +22,7 @@ from datapipe.sources.base import Metadata, Sample
 from datapipe.sources.indexed import Reader
 from datapipe.sources.request import ColumnRequest
 from datapipe.sources.splitting import Subset
+from datapipe.storage.fetching import Needs
 
 # What DALI was seen to decode as the Python decoders do. It refuses or misreads other variants.
 _IMAGES = {
@@ -110,6 +111,13 @@ class NativeReader(Reader):
 
     def __len__(self) -> int:
         return len(self._outer)
+
+    @property
+    def _storage_waits(self) -> bool:
+        return self._files._storage_waits
+
+    def _add_needs(self, keys: BatchKeys, needs: Needs) -> None:
+        self._files._add_needs(self._outer._routes(keys)[0].keys, needs)
 
     def _origin_of(self, index: int) -> str:
         return self._outer._origin_of(index)

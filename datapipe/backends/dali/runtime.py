@@ -19,7 +19,7 @@ from datapipe.base.batch import Columns, Part, parts_of
 from datapipe.base.columns import Listed, Stacked
 from datapipe.base.memory import raw_bytes
 from datapipe.base.optional import require
-from datapipe.base.ranks import default_threads
+from datapipe.base.resources import default_threads
 from datapipe.pipeline.device import leaves, map_tensors
 
 DaliField = torch.Tensor | list[torch.Tensor]

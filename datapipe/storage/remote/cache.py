@@ -13,19 +13,12 @@ import deflate
 import filelock
 
 from datapipe.base.errors import DataError
+from datapipe.base.options import byte_count
 
 BLOCK_BYTES = 1 << 18
 _PAGE = 4096
 _KEPT_BY_EVICTION = 0.85
 _ENTRY = re.compile(r"[0-9a-f]{64}")
-
-
-def _byte_count(size: Any) -> int:
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?(?:E\+?\d{1,2})?) ?(?:([KMGT])(I?))?B?", str(size).upper()):
-        count = int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
-        if count >= 1_000_000:
-            return count
-    raise DataError(f'storage_options: cache_size must be at least 1 MB, in bytes or like "10GB", not {size!r}.')
 
 
 class BlockCache:
@@ -34,7 +27,8 @@ class BlockCache:
     def __init__(self, folder: Any, size: Any) -> None:
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or "://" in os.fspath(folder):
             raise DataError("storage_options: cache_dir must be the path of a local folder.")
-        self.folder, self.limit = Path(folder).expanduser().absolute() / "datapipe-blocks", _byte_count(size)
+        self.folder = Path(folder).expanduser().absolute() / "datapipe-blocks"
+        self.limit = byte_count("storage_options: cache_size", size)
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:

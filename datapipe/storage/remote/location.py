@@ -15,8 +15,9 @@ import numpy as np
 from datapipe.base.errors import DataError
 from datapipe.base.limits import check_tree
 from datapipe.base.locks import ForkSafeLock
+from datapipe.storage.fetching import read_ranges
 from datapipe.storage.handles import DECODED, Handle
-from datapipe.storage.location import Blob, BlobFile, Location, Piece
+from datapipe.storage.location import Blob, BlobFile, Location, Piece, Range
 from datapipe.storage.remote.clients import Version
 from datapipe.storage.remote.transfers import REQUEST_BYTES, Transfers, cut
 from datapipe.storage.urls import Url
@@ -126,6 +127,10 @@ class RemoteLocation(Location):
     def stamp(self) -> None:
         """Asking would cost a request a batch. Each reply says which version it is from, and that is checked."""
 
+    @property
+    def waits(self) -> bool:
+        return True
+
     def fetch(self, pieces: Sequence[Piece]) -> list[bytes | None]:
         return self._transfers.read([(self._url.child(name), start, stop) for name, start, stop in pieces])
 
@@ -174,7 +179,17 @@ class RemoteBlob(Blob):
         self.__dict__.update(state)
         self._whole = self._new_handle()
 
-    def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[Any]:
+    @property
+    def waits(self) -> bool:
+        return True
+
+    def prefetch(self, ranges: Sequence[Range]) -> list[Any] | None:
+        return None if self._ranges_ignored else self._download(ranges)
+
+    def read_many(self, ranges: Sequence[Range]) -> list[Any]:
+        return read_ranges(self, self._download, ranges)
+
+    def _download(self, ranges: Sequence[Range]) -> list[Any]:
         for start, stop in ranges:
             self.check_range(start, stop)
         if all(stop <= len(self._head) for _, stop in ranges):
@@ -214,9 +229,6 @@ class _RemoteFile(BlobFile):
         super().__init__(blob)
         self._ahead = _LEAST_READ_AHEAD
         self._windows = deque([(0, blob._head)], _KEPT_WINDOWS)
-
-    def __repr__(self) -> str:
-        return str(self._blob.location)  # h5py takes this for the file's name.
 
     def readall(self) -> bytes:
         return self.read(max(0, self._blob.size - self._position)) or b""

@@ -268,15 +268,16 @@ def test_two_cores_decode_three_batches_at_once_unless_the_workers_are_set(tmp_p
     together, threads, run_graph = threading.Barrier(at_once, timeout=30), set(), Graph.run
 
     def run_together(graph, given):
+        if threads:  # The first batch loads alone, to show how large one is.
+            together.wait()
         threads.add(threading.current_thread())
-        together.wait()
         return run_graph(graph, given)
 
     monkeypatch.setattr(Graph, "run", run_together)
     monkeypatch.setattr(choice, "default_threads", lambda: 2)
-    reader = TarReader(shard(tmp_path, 12), fields=["jpg", "cls"], crop=16)
+    reader = TarReader(shard(tmp_path, 14), fields=["jpg", "cls"], crop=16)
     with dp.DataLoader(reader, 2, backend="dali", num_workers=num_workers) as loader:
-        assert [label for batch in loader for label in batch["cls"].tolist()] == list(range(12))
+        assert [label for batch in loader for label in batch["cls"].tolist()] == list(range(14))
     assert len(threads) == at_once and threading.current_thread() not in threads
 
 

@@ -18,7 +18,7 @@ def test_rows_of_many_files_from_many_readers_are_those_that_indexing_gives(data
     for seed, array in enumerate(arrays):
         array[:] = np.random.default_rng(seed).integers(0, 256, array.shape)
     picks = data.draw(st.lists(st.tuples(st.integers(0, len(files) - 1), st.integers(0, 4)), min_size=1))
-    (sources, rows), gather, out = np.array(picks).T, Gather(), np.empty((len(picks), width), np.uint8)
+    (sources, rows), gather, out = np.array(picks).T, Gather(16), np.empty((len(picks), width), np.uint8)
     if data.draw(st.booleans()):
         gather.add(out, files, sources, rows, None)
     else:
@@ -29,7 +29,7 @@ def test_rows_of_many_files_from_many_readers_are_those_that_indexing_gives(data
 
 
 def gathered(rows):
-    memory, gather = np.arange(6 * 64).astype(np.uint8).reshape(6, 64), Gather()
+    memory, gather = np.arange(6 * 64).astype(np.uint8).reshape(6, 64), Gather(16)
     gather.add(memory[2:4], [MappedRows(memory[:2], 0, 2), MappedRows(memory[4:], 0, 2)], np.array([1, 0]), rows, None)
     gather.run()
     return memory

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 import datapipe as dp
-from datapipe.transforms import narrow
+from datapipe.transforms import arithmetic
 
 STEPS = [
     dp.CenterOfMass("x", "centre"),
@@ -40,8 +40,8 @@ def test_the_quick_loops_give_the_bits_of_the_plain_ones(samples, points, block,
     data = TensorDict(x=x, v=v, p=x[..., 0], batch_size=[samples])
     plain = transformed(data)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(narrow, "_MANY", 1)
-        patch.setattr(narrow, "_BLOCK", block)
+        patch.setattr(arithmetic, "_MANY", 1)
+        patch.setattr(arithmetic, "_BLOCK", block)
         torch.testing.assert_close(dict(transformed(data)), dict(plain), rtol=0, atol=0, equal_nan=True)
 
 

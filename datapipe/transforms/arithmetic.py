@@ -1,7 +1,8 @@
-"""Work on fields with a short last axis, such as (points, 3), which torch's CPU loops take a few values at a time.
+"""Arithmetic on whole columns, written into the memory that the batch is delivered in.
 
 Each function gives the same bits as the plain torch code beside it. On the host it goes through NumPy, because torch's
-own threads would compete with the loader's for the cores.
+own threads would compete with the loader's for the cores, and its loops take a narrow field, such as (points, 3), a few
+values at a time.
 """
 
 import math
@@ -10,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from datapipe.base.columns import with_length
-from datapipe.base.memory import Memory
+from datapipe.base.columns import join, with_length
+from datapipe.base.memory import CACHED_BYTES, Memory
 
 Operation = Callable[..., torch.Tensor]
 
@@ -28,10 +29,26 @@ _UFUNCS: dict[Operation, np.ufunc] = {
 }
 
 
+def _is_plain(values: torch.Tensor, *others: torch.Tensor) -> bool:
+    """Whether NumPy can do the work."""
+    floats = values.is_cpu and values.dtype in (torch.float32, torch.float64)
+    return floats and not values.requires_grad and not any(other.requires_grad for other in others)
+
+
 def _is_narrow(values: torch.Tensor, *others: torch.Tensor) -> bool:
-    if not (values.is_cpu and values.numel() >= _MANY and values.shape[-1] < _SHORT):
-        return False
-    return values.dtype in (torch.float32, torch.float64) and not any(t.requires_grad for t in (values, *others))
+    return values.numel() >= _MANY and values.shape[-1] < _SHORT and _is_plain(values, *others)
+
+
+def _fits_batch_memory(memory: Memory | None, *given: torch.Tensor) -> bool:
+    plain = (t.is_cpu and t.layout == torch.strided and t.is_contiguous() and not t.requires_grad for t in given)
+    return memory is not None and all(plain)
+
+
+def converted(values: torch.Tensor, dtype: torch.dtype, memory: Memory | None) -> torch.Tensor:
+    """`values.to(dtype)`, written straight into the memory that the batch is delivered in."""
+    if memory is None or values.dtype == dtype or not _fits_batch_memory(memory, values):
+        return values.to(dtype)
+    return memory.empty_tensor(values.shape, dtype).copy_(values)
 
 
 def _empty(shape: Sequence[int], like: torch.Tensor, memory: Memory | None) -> torch.Tensor:
@@ -47,25 +64,32 @@ def _blocks(samples: int, points: int) -> Iterator[tuple[slice, slice]]:
 
 
 def combined(
-    rows: torch.Tensor, steps: Sequence[tuple[Operation, torch.Tensor]], memory: Memory | None
+    rows: torch.Tensor, steps: Sequence[tuple[Operation, torch.Tensor]], memory: Memory | None, in_place: bool = False
 ) -> torch.Tensor:
     """`rows` after `operation(rows, operand)` for each step. The operands have one shape, and the dtype of `rows`."""
     first = steps[0][1]
     width = rows.shape[-1] if rows.ndim > 1 else 0
     by_sample = first.ndim == rows.ndim and first.numel() == len(first) * width == len(rows) * width
     by_channel = first.shape[-1:] == (width,) and (by_sample or first.numel() == width)
-    if not (by_channel and rows.is_contiguous() and _is_narrow(rows, *(operand for _, operand in steps))):
+    plain = rows.is_contiguous() and _is_plain(rows, *(operand for _, operand in steps))
+    narrow = plain and by_channel and _is_narrow(rows)
+    if not (narrow or (plain and memory is not None and first.ndim < rows.ndim)):
         for number, (operation, operand) in enumerate(steps):
-            in_place = number and not rows.requires_grad
-            rows = operation(rows, operand, out=rows) if in_place else operation(rows, operand)
+            own = (number or in_place) and not rows.requires_grad
+            rows = operation(rows, operand, out=rows) if own else operation(rows, operand)
         return rows
-    groups, run = first.numel() // width, math.gcd(rows.numel() // first.numel(), _RUN)
-    out = _empty(rows.shape, rows, memory)
-    values, target = (tensor.numpy().reshape(groups, -1, run * width) for tensor in (rows, out))
+    out = rows if in_place else _empty(rows.shape, rows, memory)
+    values, target, operands = rows.numpy(), out.numpy(), [operand.numpy() for _, operand in steps]
+    if narrow:
+        groups, run = first.numel() // width, math.gcd(rows.numel() // first.numel(), _RUN)
+        values, target = (array.reshape(groups, -1, run * width) for array in (values, target))
+        operands = [operand.reshape(groups, 1, width).repeat(run, 1).reshape(groups, 1, -1) for operand in operands]
+    together = len(values) if narrow else max(1, CACHED_BYTES * len(values) // max(1, values.nbytes))
     with np.errstate(all="ignore"):
-        for operation, operand in steps:
-            tiled = operand.numpy().reshape(groups, 1, width).repeat(run, 1).reshape(groups, 1, -1)
-            values = _UFUNCS[operation](values, tiled, out=target)
+        for start in range(0, len(values), together):
+            block, result = values[start : start + together], target[start : start + together]
+            for (operation, _), constants in zip(steps, operands, strict=True):
+                block = _UFUNCS[operation](block, constants, out=result)
     return out
 
 
@@ -73,7 +97,7 @@ def concatenated(parts: Sequence[torch.Tensor], axis: int, memory: Memory | None
     """`torch.cat(parts, axis)`."""
     first = parts[0]
     if axis != first.ndim - 1 or not _is_narrow(*parts) or any(part.shape[-1] >= _SHORT for part in parts):
-        return torch.cat(list(parts), axis)
+        return join(parts, axis, memory if _fits_batch_memory(memory, *parts) else None)
     out = _empty(with_length(first.shape, axis, sum(part.shape[axis] for part in parts)), first, memory)
     leading = len(first), math.prod(first.shape[1:-1])
     target, *sources = (tensor.numpy().reshape(*leading, tensor.shape[-1]) for tensor in (out, *parts))
