@@ -12,7 +12,7 @@ from datapipe.arrays.layout.sample import Field
 from datapipe.arrays.layout.slots import FileShare, Slots
 from datapipe.arrays.source import Read
 from datapipe.base.errors import DataError, describe
-from datapipe.base.gathering import Gather, MappedRows
+from datapipe.base.gathering import Gather
 from datapipe.base.rng import BatchKeys, SampleKey
 from datapipe.selection.subsampling import Rows
 from datapipe.storage.handles import maps_at_once
@@ -43,7 +43,11 @@ class Reads:
 
     def fill(self, name: str, slots: Slots, out: Targets, moved: np.ndarray | None = None) -> None:
         """Plan that each slot of a field is read into `out[slot]` or, in a larger buffer, into `out[moved[slot]]`."""
-        if (moved is not None or len(slots.distinct) > 1) and self._gathered(name, slots, out, moved):
+        first = slots.distinct[0].layout.fields[name]
+        if self._shortcuts and first.cuts:
+            if self._copy_blocks(name, slots, out, moved):
+                return
+        elif (moved is not None or len(slots.distinct) > 1) and self._gathered(name, slots, out, moved):
             return
         for share in slots.shares:
             field, places = share.entry.layout.fields[name], share.places
@@ -61,8 +65,7 @@ class Reads:
                 self._call(share, name, field.array.gather, depth, share.slabs(field), targets[0][None], None)
                 continue
             draws = self._draws_of(field, slots, share)
-            if not (self._shortcuts and self._copy_blocks(field, share, targets, draws)):
-                self._call(share, name, field.array.read_many, _selections(field, share, targets, draws))
+            self._call(share, name, field.array.read_many, _selections(field, share, targets, draws))
 
     def fill_runs(self, name: str, slots: Slots, out: np.ndarray, moved: np.ndarray | None) -> None:
         """As `fill`, with one read for each run of consecutive frames."""
@@ -96,15 +99,14 @@ class Reads:
             frames = field.plain_frames if field.outer_axes == first.outer_axes else None
             if frames is None or (buffer := _mapped(frames[0])) is None:
                 return False
-            files.append(MappedRows(buffer, frames[1], frames[2]))
+            files.append((buffer, frames[1], frames[2]))
         self._gather = self._gather or Gather(self._at_once)
         self._gather.add(out, files, slots.sources, slots.frames(first), moved)
         return True
 
     def copy_end_to_end(self, name: str, slots: Slots, out: np.ndarray) -> bool:
         """Copy small samples that each lie in one piece of a mapped file. False if they are not such."""
-        plain = self._shortcuts and slots.distinct[0].layout.fields[name].stored_bytes
-        if not (plain and 0 < out.nbytes < _SMALL_SAMPLE * len(slots)):
+        if not (self._shortcuts and 0 < out.nbytes < _SMALL_SAMPLE * len(slots)):
             return False
         pieces: list[Any] = [entry.layout.fields[name].stored_bytes for entry in slots.entries]
         if None in pieces:
@@ -123,21 +125,20 @@ class Reads:
     def _call(self, share: FileShare, name: str, function: Callable[..., None], *arguments: Any) -> None:
         self._calls.setdefault(share.entry, []).append((name, functools.partial(function, *arguments)))
 
-    def _copy_blocks(self, field: Field, share: FileShare, targets: list[np.ndarray], draws: list[list[Runs]]) -> bool:
-        """Plan one file's share as pairs of views, if it consists of blocks of mapped rows."""
-        cut = field.leading_cut
-        if cut is None or (values := _mapped(field.array)) is None:
-            return False
-        copies = []
-        for item, target in enumerate(targets):
-            sample = values if field.sample_axis is None else values[share.rows[item]]
-            for rows, slots in draws[item][cut]:
+    def _copy_blocks(self, name: str, slots: Slots, out: Targets, moved: np.ndarray | None) -> bool:
+        """Plan a field as pairs of views, if it consists of blocks of mapped rows. If not, it is all to be done."""
+        for slot, entry in enumerate(slots.entries):
+            field = entry.layout.fields[name]
+            if (cut := field.leading_cut) is None or (values := _mapped(field.array)) is None:
+                return False
+            sample = values if field.sample_axis is None else values[slots.rows[slot]]
+            target = out[slot if moved is None else moved[slot]]
+            for rows, places in self.draws[slot][cut]:
                 if type(rows) is not slice:
                     return False
-                copies.append((target[slots], sample[rows]))
-        self._copies += copies
-        if len(self._copies) >= self._at_once:
-            self._copy()
+                self._copies.append((target[places], sample[rows]))
+            if len(self._copies) >= self._at_once:
+                self._copy()
         return True
 
     def _copy(self) -> None:

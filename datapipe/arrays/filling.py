@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from datapipe.arrays.layout.sample import Field
 from datapipe.arrays.layout.slots import BatchSlots, Entries
 from datapipe.base.batch import Columns, Part
 from datapipe.base.columns import Column, Joined, Listed, Padded, Scattered, Stacked, ragged_axis, with_length
+from datapipe.base.memory import Memory
 from datapipe.base.runs import places_by_run
 from datapipe.sources.request import ColumnRequest
 
@@ -21,6 +23,8 @@ _FEW_FRAMES = 16
 def read_parts(entries: Entries, index: SampleIndex, request: ColumnRequest, shortcuts: bool = True) -> list[Part]:
     """The requested samples as columns, in a part for each set of fields and dtypes."""
     keys = request.keys
+    if shortcuts and entries.has_one_file and request.shared is None and (rows := entries[0].layout.plain_rows):
+        return [Part(None, _rows_of_one_file(rows, keys.indices, request.memory))]
     slots = BatchSlots(entries, index, keys.indices)
     if len({entry.layout.kind for entry in slots.samples.distinct}) == 1:
         return [Part(None, _Buffers(request, slots, shortcuts).filled())]
@@ -31,20 +35,31 @@ def read_parts(entries: Entries, index: SampleIndex, request: ColumnRequest, sho
     ]
 
 
+def _rows_of_one_file(fields: dict[str, Field], rows: np.ndarray, memory: Memory) -> Columns:
+    """The commonest batch has nothing to plan: the samples' numbers are the rows to take of each array."""
+    buffers = {name: memory.empty((len(rows), *field.shape), field.array.dtype) for name, field in fields.items()}
+    columns: Columns = {name: Stacked(memory.tensor(out)) for name, out in buffers.items()}
+    for name, field in fields.items():
+        field.array.gather(1, rows, buffers[name], None)
+    return columns
+
+
 class _Buffers:
     """The columns of samples that have the same fields and dtypes."""
 
     def __init__(self, request: ColumnRequest, slots: BatchSlots, shortcuts: bool) -> None:
         self._request, self._memory, self._slots, self._shortcuts = request, request.memory, slots, shortcuts
         self._samples, self._offsets = slots.samples, slots.offsets
+        self._size, self._frames = len(request.keys.indices), sum(map(len, slots.offsets))
         gather = None if request.shared is None else request.shared.gather
         self._reads = Reads(slots.samples, request.keys, shortcuts, gather)
 
     def filled(self) -> Columns:
         samples, columns = self._samples, Columns()
         layout = samples.distinct[0].layout
+        others = [entry.layout for entry in samples.distinct if entry.layout.shapes != layout.shapes]
         for name, field in layout.fields.items():
-            alike = all(entry.layout.fields[name].shape == field.shape for entry in samples.distinct[1:])
+            alike = not others or all(other.fields[name].shape == field.shape for other in others)
             columns |= self._dense(name, field) if alike else self._ragged(name, field)
         for number, cut in enumerate(layout.cuts):
             if cut.mask:
@@ -59,40 +74,39 @@ class _Buffers:
         in_runs, moved = timed and self._shortcuts and not self._gathers_frames(field), None
         slots = self._slots.frames(in_runs=in_runs) if timed else self._samples
         if request.shared is None:
-            out, tensors = self._stack(name, field, len(self._samples))
-            columns: Columns = {key: Stacked(values) for key, values in tensors.items()}
+            out, columns = self._stack(name, field, self._size)
         else:
             kind = name, field.shape, field.array.dtype, timed and tuple(map(len, self._offsets))
             if kind not in (buffers := request.shared.buffers):
                 buffers[kind] = self._stack(name, field, request.total)
-            out, tensors = buffers[kind]
-            columns = {key: Scattered(values, request.places) for key, values in tensors.items()}
+            out, whole = buffers[kind]
+            columns = {key: Scattered(column.values, request.places) for key, column in whole.items()}
             moved = _frames_of(request.places, request.total, self._offsets) if timed else request.places
         if field.padded:
             out[... if moved is None else moved] = 0
         if in_runs:
             self._reads.fill_runs(name, slots, out, moved)
-        elif moved is not None or timed or not self._reads.copy_end_to_end(name, slots, out):
+        elif not field.stored_bytes or moved is not None or not self._reads.copy_end_to_end(name, slots, out):
             self._reads.fill(name, slots, out, moved)
         return columns
 
     def _gathers_frames(self, field: Field) -> bool:
         """Whether a batch's frames are quicker to take all in one call, each by its number, than run by run."""
         chunks, axis = field.array.chunks, field.time_axis or 0
-        return field.in_slabs and (not chunks or chunks[axis] == 1) and sum(map(len, self._offsets)) <= _FEW_FRAMES
+        return field.in_slabs and (not chunks or chunks[axis] == 1) and self._frames <= _FEW_FRAMES
 
-    def _stack(self, name: str, field: Field, size: int) -> tuple[np.ndarray, dict]:
-        """A buffer for `size` samples, and its tensors by name."""
+    def _stack(self, name: str, field: Field, size: int) -> tuple[np.ndarray, dict[str, Any]]:
+        """A buffer for `size` samples, and its columns."""
         memory, shape = self._memory, field.shape
         if field.time_axis is None:
             out = memory.empty((size, *shape), field.array.dtype)
-            return out, {name: memory.tensor(out)}
-        out = memory.empty((size * sum(map(len, self._offsets)), *shape), field.array.dtype)
-        tensors, start = {}, 0
+            return out, {name: Stacked(memory.tensor(out))}
+        out = memory.empty((size * self._frames, *shape), field.array.dtype)
+        columns, start = {}, 0
         for part, steps in zip(("input", "target"), self._offsets, strict=False):
             frames = out[start : (start := start + size * len(steps))]
-            tensors[f"{part}/{name}"] = memory.tensor(frames.reshape(size, len(steps), *shape))
-        return out, tensors
+            columns[f"{part}/{name}"] = Stacked(memory.tensor(frames.reshape(size, len(steps), *shape)))
+        return out, columns
 
     def _ragged(self, name: str, first: Field) -> Columns:
         shapes = [entry.layout.fields[name].shape for entry in self._samples.entries]
@@ -100,7 +114,7 @@ class _Buffers:
         if first.time_axis is None:
             column, buffer = self._column(first, shapes, axis)
             in_order = isinstance(column, Joined) and not axis
-            if not (in_order and self._reads.copy_end_to_end(name, self._samples, buffer[0])):
+            if not (in_order and first.stored_bytes and self._reads.copy_end_to_end(name, self._samples, buffer[0])):
                 self._reads.fill(name, self._samples, _views(column, buffer))
             return {name: column}
         columns, targets = Columns(), list[np.ndarray]()

@@ -55,7 +55,7 @@ def chunk_waste(catalog: Catalog, index: SampleIndex, keys: BatchKeys) -> Iterat
 
 def _files(index: SampleIndex, indices: np.ndarray) -> list[int]:
     if isinstance(index, WindowIndex):
-        files = index.locate_runs(indices, frame_runs(len(indices), True, *index.offsets))[0].files
+        files = index.locate_runs(*index.first_frames(indices), frame_runs(len(indices), True, *index.offsets))[0].files
     else:
         files = index.locate(indices).files
     return list(dict.fromkeys(files.tolist()))

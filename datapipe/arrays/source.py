@@ -19,6 +19,8 @@ from datapipe.storage.location import Blob, Location
 Selection = tuple[Any, ...]
 """For every axis, a slice with a start, a stop and no step. One axis may have an array of increasing indices."""
 Read = tuple[Selection, np.ndarray]
+_QUICK_COPIES = range(500, 1 << 16)
+"""NumPy gives up the GIL to copy this many bytes, and getting it back takes longer than the copy."""
 
 
 class Array(ABC):
@@ -141,13 +143,18 @@ class RaggedSource(Source):
 def copy_selection(values: np.ndarray, selection: Selection, out: np.ndarray) -> None:
     """`out[...] = values[selection]`, by the quickest route."""
     for axis, rows in enumerate(selection):
-        if isinstance(rows, np.ndarray):
+        if type(rows) is not slice:
             part = values[(*selection[:axis], slice(None), *selection[axis + 1 :])]
             # `take` is several times faster than indexing, but first copies all of an array that isn't plain.
             if part.flags.c_contiguous and part.flags.aligned and part.dtype == out.dtype:
                 part.take(rows, axis, out, mode="clip")
                 return
-    out[...] = values[(*selection, ...)]
+    part = values[(*selection, ...)]
+    alike = out.nbytes in _QUICK_COPIES and part.dtype is out.dtype and out.dtype.kind in "fiu"
+    if alike and part.flags.c_contiguous and out.flags.c_contiguous:
+        out.data.cast("B")[:] = part.data.cast("B")
+    else:
+        out[...] = part
 
 
 class MemoryArray(Array):

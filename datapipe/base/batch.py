@@ -62,7 +62,7 @@ class Batch:
     fetch_room = 0
     """How many bytes may be held for that."""
     own_columns = False
-    """Whether the read gave columns whose memory nothing else sees."""
+    """Whether its columns are still laid out as a built-in reader made them, in memory that nothing else sees."""
     at_fault: int | None = None
     carried: list[CarriedGlobals] | None = None
     """For a member of a mix, each sample's global generators, which its functions take over from its reader."""
@@ -172,6 +172,8 @@ class Stage(ABC):
     needs_metadata = False
     changes_fields = False
     """Whether it may make fields that no schema lists."""
+    keeps_own_columns = False
+    """Whether it leaves `own_columns` true."""
     copies = 0
     """For the memory budget: how many times the samples' size it holds beside them, if it collates."""
 

@@ -77,6 +77,8 @@ def nest_checked(flat: Mapping[str, torch.Tensor], batch_size: Sequence[int] = (
 
 
 def _tree(flat: Mapping[str, Any]) -> dict[str, Any]:
+    if "/" not in "".join(flat):
+        return dict(flat)
     tree: dict[str, Any] = {}
     for name, value in flat.items():
         *groups, last = name.split("/")

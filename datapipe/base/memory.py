@@ -77,6 +77,22 @@ def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 
+class _Loan(weakref.ref[np.ndarray]):
+    """A block that an array views, and where it goes when that array is gone."""
+
+    __slots__ = ("block", "idle")
+    block: mmap.mmap
+    idle: deque[mmap.mmap]
+
+
+_LOANS: dict[int, _Loan] = {}
+
+
+def _give_back(loan: Any, loans: dict[int, _Loan] = _LOANS) -> None:
+    del loans[id(loan)]
+    loan.idle.append(loan.block)
+
+
 class Memory:
     """Hands out arrays for batches: page-locked ones, or ordinary ones whose pages are used again.
 
@@ -105,7 +121,8 @@ class Memory:
         except IndexError:
             block = mmap.mmap(-1, capacity, access=mmap.ACCESS_COPY)
         array = np.ndarray(shape, dtype, block)
-        weakref.finalize(array, idle.append, block).atexit = False
+        loan = _Loan(array, _give_back)
+        loan.block, loan.idle, _LOANS[id(loan)] = block, idle, loan
         return array
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:

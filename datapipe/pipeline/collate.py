@@ -37,6 +37,12 @@ class Stack(Stage):
     kind, action = "collate", "batch"
 
     def run(self, batch: Batch) -> None:
+        if batch.own_columns and len(batch.parts) == 1:
+            columns = batch.parts[0].columns or {}
+            fields = {name: column.values for name, column in columns.items() if type(column) is Stacked}
+            if len(fields) == len(columns):  # They are as the read made them, so there is nothing to check.
+                batch.data = nest_checked(fields, batch.keys.indices.shape)
+                return
         if not all(isinstance(item, TensorDict) for part in batch.parts for item in part.items or ()):
             batch.data = _foreign(batch.samples())
             return

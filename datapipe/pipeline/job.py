@@ -24,6 +24,7 @@ from datapipe.sources.base import Metadata
 from datapipe.sources.indexed import Reader
 
 _NO_KEYS: Any = ()
+_TINY, _UNMEASURED = 512, 15
 
 
 @dataclass(slots=True)
@@ -42,7 +43,7 @@ class Loaded:
     unbatched: bool = False
     waited: bool = False
     nbytes: int = 0
-    """About the most memory that it took to make."""
+    """About the most memory that it took to make, or 0 if it was not measured."""
 
 
 class Job:
@@ -51,6 +52,8 @@ class Job:
     Args:
         collate_fn: A user's callable, or the stage that ends the job.
     """
+
+    _unmeasured = 0
 
     def __init__(
         self,
@@ -96,7 +99,7 @@ class Job:
         """`alone` says that no other thread is loading, so that the global generators can be seeded for each sample."""
         batch = Batch(task.keys if isinstance(task, Task) else _NO_KEYS, self.memory, seeds=alone and self._user_code)
         batch.task, batch.schema, batch.wants_metadata = task, self.schema, self._needs_metadata
-        batch.fetch_room, size = self.fetch_room, 0
+        batch.fetch_room, size, measured = self.fetch_room, 0, self._unmeasured <= 0
         seconds = {"read": 0.0, "transform": 0.0, "collate": 0.0}
         with globals_restored() if batch.seeds else nullcontext():
             for stage in self.stages:
@@ -105,8 +108,11 @@ class Job:
                 seconds[stage.kind] += perf_counter() - start
                 if batch.keys is _NO_KEYS:
                     return Loaded(None, ended=batch.ended, read_seconds=seconds["read"])
-                if stage.kind != "collate":
+                batch.own_columns &= stage.keeps_own_columns
+                if measured and stage.kind != "collate":
                     size = max(size, batch.nbytes)
+        # Batches that are tiny beside the budget are only measured now and then.
+        self._unmeasured = _UNMEASURED * (size * _TINY < self.budget.total) if measured else self._unmeasured - 1
         if self.memory.pinned:  # pragma: no cover - needs CUDA
             batch.data = pinned(batch.data)  # What transforms or a collate_fn made is not pinned yet.
         metadata = batch.metadata if self.with_metadata else None

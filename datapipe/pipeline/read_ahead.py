@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Generator, Hashable, Iterator
 from typing import Any, Protocol
 
@@ -62,7 +62,7 @@ class ReadAhead:
     def __init__(self, threads: int) -> None:
         self.pid, self._background = os.getpid(), Background(threads)
         self._fetches: dict[Holdable, Fetch] = {}
-        self._uses: Counter[Holdable] = Counter()
+        self._uses: dict[Holdable, int] = {}
         self._cancelled: list[Fetch] = []
 
     def around(
@@ -108,10 +108,11 @@ class ReadAhead:
             yield started()
 
     def _fit(self, items: Collection[Holdable], room: int) -> bool:
-        return all(item in self._fetches for item in items) or len(self._uses.keys() | items) <= room
+        return all(map(self._fetches.__contains__, items)) or len(self._uses.keys() | items) <= room
 
     def _reserve(self, items: Collection[Holdable], room: int) -> list[Fetch]:
-        self._uses.update(items)
+        for item in items:
+            self._uses[item] = self._uses.get(item, 0) + 1
         if missing := [item for item in items if item not in self._fetches]:
             idle = [item for item in self._fetches if item not in self._uses]
             for item in idle[: max(0, len(self._fetches) + len(missing) - room)]:

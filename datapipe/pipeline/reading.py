@@ -32,10 +32,12 @@ class Read(Stage):
     """
 
     kind = "read"
+    keeps_own_columns = True
 
     def __init__(self, reader: Reader, replace: bool = False, pad_value: float | None = None) -> None:
         self.reader, self.replace, self.pad_value = reader, replace, pad_value
         self.runs_user_code, self.fetcher = reader._runs_user_code, Fetcher(reader)
+        self._own_columns = reader._gives_own_columns
 
     def run(self, batch: Batch) -> None:
         if not (fetched := self._fetched(batch)):
@@ -78,7 +80,7 @@ class Read(Stage):
         if failure is not None and not batch.failures:
             _log.warning("A batch could only be read one sample at a time. Reading it whole gave: %s", failure)
         batch.metadata = metadata if batch.wants_metadata else None
-        batch.own_columns = not left and all(route.reader._gives_own_columns and not route.pending for route in routes)
+        batch.own_columns = self._own_columns and not left
         if shared is not None and shared.buffers and not left:
             _unite(batch)
 

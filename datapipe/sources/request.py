@@ -42,10 +42,10 @@ class BatchRequest:
 
 
 class Shared:
-    """The buffers that the members of a mix fill together, with their tensors by name, and the copies into them."""
+    """The buffers that the members of a mix fill together, with their columns, and the copies into them."""
 
     def __init__(self) -> None:
-        self.buffers: dict[Any, tuple[np.ndarray, dict[str, torch.Tensor]]] = {}
+        self.buffers: dict[Any, tuple[np.ndarray, dict[str, Stacked]]] = {}
         self.gather = Gather(maps_at_once())
 
 

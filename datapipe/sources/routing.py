@@ -57,6 +57,10 @@ class RoutingReader(Reader):
     def _storage_waits(self) -> bool:
         return any(member._storage_waits for member in self._members)
 
+    @property
+    def _gives_own_columns(self) -> bool:
+        return all(member._gives_own_columns for member in self._members)
+
     def _add_needs(self, keys: BatchKeys, needs: Needs) -> None:
         for route in self._routes(keys):
             route.reader._add_needs(route.keys, needs)

@@ -36,13 +36,13 @@ def moments_of(name: str, value: torch.Tensor, axis: int | None, mask: torch.Ten
     low, high = np.fmin.reduce(rows, 1, initial=np.inf), np.fmax.reduce(rows, 1, initial=-np.inf)
     if np.isneginf(low).any() or np.isposinf(high).any():
         raise DataError(f"field {name!r} has an infinite value. Turn it into NaN in a transform, to leave it out.")
-    missing = np.isnan(rows)
-    if holes := missing.any():
-        rows[missing] = 0
-    size = rows.shape[1] - missing.sum(1) if holes else np.full(len(rows), rows.shape[1])
-    mean = rows.sum(1) / np.maximum(size, 1)
+    size, sums, missing = np.full(len(rows), rows.shape[1]), rows.sum(1), None
+    if np.isnan(sums).any():
+        rows[missing := np.isnan(rows)] = 0
+        size, sums = size - missing.sum(1), rows.sum(1)
+    mean = sums / np.maximum(size, 1)
     distances = np.subtract(rows, mean[:, None], out=rows)
-    if holes:
+    if missing is not None:
         distances[missing] = 0
     return Moments(axis, size, mean, np.square(distances, out=distances).sum(1), low, high)
 

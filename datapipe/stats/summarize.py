@@ -32,7 +32,7 @@ class Summarize(Stage):
     """Its arguments are those of `compute_stats`."""
 
     kind, action = "collate", "measure"
-    copies = 3
+    copies = 3  # A float64 copy of float32 values, and where they are NaN.
 
     def __init__(self, keys: Any, channel_axis: Any, masks: Any) -> None:
         self._keys = None if keys is None else required("compute_stats: keys", keys)

@@ -10,6 +10,9 @@ from typing import Any, Generic, TypeVar
 from datapipe.base.budget import cache_bytes
 from datapipe.base.locks import ForkSafeLock
 
+if sys.platform != "win32":
+    import resource
+
 T = TypeVar("T")
 
 
@@ -59,8 +62,6 @@ def descriptor_budget() -> int:
     """How many files stay open."""
     if sys.platform == "win32":
         return 128
-    import resource
-
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return 1024 if limit < 0 else min(1024, limit // 4)
 

@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from datapipe.base.errors import DataError
+from datapipe.base.gathering import FileMap
 from datapipe.storage import mounts
 from datapipe.storage.handles import Handle
 from datapipe.storage.location import Blob, BlobFile, Location, Piece, Range
@@ -153,7 +154,7 @@ def _map(descriptor: Handle[_Descriptor], path: str, stamp: tuple[int, int, int]
     """False if the file can't be mapped, as on some FUSE mounts or under a limit on address space."""
     opened = descriptor.value or _Descriptor(path, stamp)
     try:
-        return mmap.mmap(opened.number, stamp[0], **options or {"access": mmap.ACCESS_READ})
+        return FileMap(opened.number, stamp[0], **options or {"access": mmap.ACCESS_READ})
     except ValueError:  # It has become shorter.
         raise _changed(path) from None
     except OSError:

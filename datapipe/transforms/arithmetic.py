@@ -5,8 +5,10 @@ own threads would compete with the loader's for the cores, and its loops take a 
 values at a time.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,34 +65,47 @@ def _blocks(samples: int, points: int) -> Iterator[tuple[slice, slice]]:
             yield slice(first, first + together), slice(start, start + step)
 
 
-def combined(
-    rows: torch.Tensor, steps: Sequence[tuple[Operation, torch.Tensor]], memory: Memory | None, in_place: bool = False
-) -> torch.Tensor:
-    """`rows` after `operation(rows, operand)` for each step. The operands have one shape, and the dtype of `rows`."""
+Steps = Sequence[tuple[Operation, torch.Tensor]]
+"""Operations with their second operands, which have one shape, and the dtype of what they are applied to."""
+
+
+def combined(rows: torch.Tensor, steps: Steps, memory: Memory | None, in_place: bool = False) -> torch.Tensor:
+    """`rows` after `operation(rows, operand)` for each step."""
+    if (calculate := in_numpy(rows, steps, narrow_only=memory is None)) is not None:
+        out = rows if in_place else _empty(rows.shape, rows, memory)
+        calculate(rows.numpy(), out.numpy())
+        return out
+    for number, (operation, operand) in enumerate(steps):
+        own = (number or in_place) and not rows.requires_grad
+        rows = operation(rows, operand, out=rows) if own else operation(rows, operand)
+    return rows
+
+
+def in_numpy(rows: torch.Tensor, steps: Steps, narrow_only: bool = False) -> Callable[..., None] | None:
+    """The steps as a function `(values, out)`, for arrays that are just like `rows`. None leaves them to torch."""
     first = steps[0][1]
+    if not (rows.is_contiguous() and _is_plain(rows, *(operand for _, operand in steps))):
+        return None
     width = rows.shape[-1] if rows.ndim > 1 else 0
     by_sample = first.ndim == rows.ndim and first.numel() == len(first) * width == len(rows) * width
-    by_channel = first.shape[-1:] == (width,) and (by_sample or first.numel() == width)
-    plain = rows.is_contiguous() and _is_plain(rows, *(operand for _, operand in steps))
-    narrow = plain and by_channel and _is_narrow(rows)
-    if not (narrow or (plain and memory is not None and first.ndim < rows.ndim)):
-        for number, (operation, operand) in enumerate(steps):
-            own = (number or in_place) and not rows.requires_grad
-            rows = operation(rows, operand, out=rows) if own else operation(rows, operand)
-        return rows
-    out = rows if in_place else _empty(rows.shape, rows, memory)
-    values, target, operands = rows.numpy(), out.numpy(), [operand.numpy() for _, operand in steps]
-    if narrow:
+    ufuncs = [(_UFUNCS[operation], operand.numpy()) for operation, operand in steps]
+    if first.shape[-1:] == (width,) and (by_sample or first.numel() == width) and _is_narrow(rows):
         groups, run = first.numel() // width, math.gcd(rows.numel() // first.numel(), _RUN)
-        values, target = (array.reshape(groups, -1, run * width) for array in (values, target))
-        operands = [operand.reshape(groups, 1, width).repeat(run, 1).reshape(groups, 1, -1) for operand in operands]
-    together = len(values) if narrow else max(1, CACHED_BYTES * len(values) // max(1, values.nbytes))
+        tiled = [(f, operand.reshape(groups, 1, width).repeat(run, 1).reshape(groups, 1, -1)) for f, operand in ufuncs]
+        return functools.partial(_in_blocks, tiled, (groups, -1, run * width), groups)
+    if narrow_only or first.ndim >= rows.ndim:
+        return None
+    together = max(1, CACHED_BYTES * len(rows) // max(1, rows.nbytes))
+    return functools.partial(_in_blocks, ufuncs, tuple(rows.shape), together)
+
+
+def _in_blocks(ufuncs: list[Any], shape: tuple[int, ...], together: int, values: np.ndarray, out: np.ndarray) -> None:
+    values, out = values.reshape(shape), out.reshape(shape)
     with np.errstate(all="ignore"):
         for start in range(0, len(values), together):
-            block, result = values[start : start + together], target[start : start + together]
-            for (operation, _), constants in zip(steps, operands, strict=True):
-                block = _UFUNCS[operation](block, constants, out=result)
-    return out
+            block, result = values[start : start + together], out[start : start + together]
+            for ufunc, operand in ufuncs:
+                block = ufunc(block, operand, out=result)
 
 
 def concatenated(parts: Sequence[torch.Tensor], axis: int, memory: Memory | None) -> torch.Tensor:

@@ -126,7 +126,7 @@ class _EachSample(Stage):
 class _Columnwise(_EachSample):
     """Built-in transforms, which take the columns as they lie."""
 
-    _overwrites = False
+    _prepared: dict[str, Any] | None = None
 
     def run(self, batch: Batch) -> None:
         items = [item for part in batch.parts for item in part.items or ()]
@@ -141,7 +141,7 @@ class _Columnwise(_EachSample):
     def _transformed(self, batch: Batch, part: Part) -> Columns:
         keys, columns = batch.keys.take(part.places), part.columns or {}
         try:
-            return self._applied(dict(columns), keys, batch.memory, self._overwrites and batch.own_columns)
+            return self._applied(dict(columns), keys, batch.memory, self._prepared if batch.own_columns else None)
         except DataError as error:
             failure = error
         # No error depends on a value that was overwritten, so the steps can be tried again to find the sample at fault.
@@ -152,9 +152,9 @@ class _Columnwise(_EachSample):
         batch.at_fault = None
         raise failure
 
-    def _applied(self, columns: Columns, keys: Keys, memory: Memory, in_place: bool = False) -> Columns:
+    def _applied(self, columns: Columns, keys: Keys, memory: Memory, prepared: Any = None) -> Columns:
         table = Table(columns, len(keys), memory)
-        table.in_place = in_place
+        table.prepared = prepared
         for step in self._steps:
             step.apply(table, keys)
         return table.columns
@@ -163,7 +163,17 @@ class _Columnwise(_EachSample):
 class _Converting(_Columnwise):
     """A conversion that follows the read. It works in the read's own buffer, while that is still in the CPU's cache."""
 
-    _overwrites = True
+    keeps_own_columns = True
+
+    def __init__(self, steps: list[_Step]) -> None:
+        super().__init__(steps)
+        self._prepared = {}
+
+    def run(self, batch: Batch) -> None:
+        if batch.own_columns and len(batch.parts) == 1:
+            batch.parts = [Part(batch.parts[0].places, self._transformed(batch, batch.parts[0]))]
+        else:
+            super().run(batch)
 
 
 def _converts_values(step: _Step) -> bool:

@@ -55,7 +55,7 @@ class FieldTransform(Transform):
 
     @abstractmethod
     def _apply(self, table: Table) -> None:
-        """Change which columns the table has, and not the values in one, unless the table is `in_place`."""
+        """Change which columns the table has, and not the values in one, unless the table has `prepared`."""
 
     def __repr__(self) -> str:
         shown = {name: value.tolist() if torch.is_tensor(value) else value for name, value in vars(self).items()}

@@ -12,7 +12,7 @@ from datapipe.base.field_names import FieldIndex, Key, by_name, matching, name_o
 from datapipe.base.options import axis_or_name, one_of, plain
 from datapipe.base.schema import Schema, info_of
 from datapipe.stats_file import Stats
-from datapipe.transforms.arithmetic import combined, converted
+from datapipe.transforms.arithmetic import combined, converted, in_numpy
 from datapipe.transforms.common import FieldTransform, numbers, varying_axes, widened
 from datapipe.transforms.table import Table
 
@@ -166,10 +166,13 @@ class Normalize(FieldTransform):
                     f"{center.numel()}. Normalize it in the shape that they were computed for."
                 )
             steps = direction(*self._constants(name, rows, center, spread))
+            in_place = table.prepared is not None
+            if table.prepared is not None and type(column) is Stacked and (calculate := in_numpy(rows, steps)):
+                table.prepared[name] = rows.shape, rows.dtype, calculate
             if (wide := widened(rows)) is rows:
-                return combined(rows, steps, table.memory, in_place=table.in_place)
+                return combined(rows, steps, table.memory, in_place)
             result = combined(wide, steps, table.memory, in_place=True)
-            return rows.copy_(result) if table.in_place else converted(result, rows.dtype, table.memory)
+            return rows.copy_(result) if in_place else converted(result, rows.dtype, table.memory)
 
         return mapped(scaled, column, across=varying_axes(center, column) if place is None else [place])
 
@@ -185,7 +188,12 @@ class Normalize(FieldTransform):
         return self._ready[key]
 
     def _apply(self, table: Table) -> None:
-        table.update({name: self._scaled(table, name, _forward) for name in self._names(table, self.input_keys)})
+        for name in self._names(table, self.input_keys):
+            column, known = table.columns[name], table.prepared and table.prepared.get(name)
+            if known and type(column) is Stacked and known[:2] == (column.values.shape, column.values.dtype):
+                known[2](values := column.values.numpy(), values)
+            else:
+                table.update({name: self._scaled(table, name, _forward)})
 
     def inverse(self, data: Any, key: Key | None = None) -> Any:
         """Undo the scaling of those keys that a TensorDict has or, with `key`, of one tensor such as a prediction.

@@ -19,8 +19,8 @@ class Table:
     """Samples before they are collated, which may differ in shape in any way."""
 
     collated = False
-    in_place = False
-    """Whether nothing else sees the columns' memory."""
+    prepared: dict[str, Any] | None = None
+    """Set if nothing else sees the columns' memory. A transform may keep here what serves the next batch too."""
     grouping: Grouping | None = None
 
     def __init__(self, columns: Columns, size: int, memory: Memory | None, schema: Schema = UNKNOWN) -> None:

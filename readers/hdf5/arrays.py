@@ -187,7 +187,7 @@ class _DirectChunks(ChunkedArray):
         # In the format of HDF5 1.10, chunks are listed at the wrong places if only a later axis is unlimited.
         self._listable &= limits[0] is None or limits.count(None) != 1
         # A writer may leave the chunks that overhang these axes unfiltered, and no filter mask says so.
-        filtered = self._codec != Codec()
+        filtered = self._filtered = self._codec != Codec()
         self._uneven = [axis for axis, chunk in enumerate(self.chunks) if filtered and self.shape[axis] % chunk]
 
     def _listed(self) -> np.ndarray:
@@ -220,9 +220,18 @@ class _DirectChunks(ChunkedArray):
         if not self._listable:
             return [self._looked_up(cell) for cell in cells]
         entries = self._entries(cells)
-        stored = iter(self._file.blob.read_many([(at, at + size) for at, size, mask in entries if size and not mask]))
+        stored = iter(self._stored_bytes([(at, at + size) for at, size, mask in entries if size and not mask]))
         pairs = zip(cells, entries, strict=True)
         return [self._by_library(cell) if mask else next(stored) if size else None for cell, (_, size, mask) in pairs]
+
+    def _stored_bytes(self, ranges: list[tuple[int, int]]) -> list[Any]:
+        """Of a chunk that needs no decoding, a map gives just the part that is wanted."""
+        blob = self._file.blob
+        if self._filtered or not ranges or (mapped := blob.mapped()) is None:
+            return blob.read_many(ranges)
+        blob.check_range(*max(ranges))
+        view = memoryview(mapped)
+        return [view[start:stop] for start, stop in ranges]
 
     def _looked_up(self, cell: Cell) -> Any:
         corner = tuple(number * chunk for number, chunk in zip(cell, self.chunks, strict=True))

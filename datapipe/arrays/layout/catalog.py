@@ -53,9 +53,9 @@ class CatalogEntry:
 
     def is_current(self, taken: Stamps) -> bool:
         for origin, stamp in self.stamps:
-            if id(origin) not in taken:
-                taken[id(origin)] = origin, origin.stamp()
-            if taken[id(origin)][1] != stamp:
+            if (known := taken.get(id(origin))) is None:
+                known = taken[id(origin)] = origin, origin.stamp()
+            if known[1] != stamp:
                 return False
         return True
 

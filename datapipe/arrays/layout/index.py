@@ -81,29 +81,29 @@ class WindowIndex(SampleIndex):
         return np.repeat(self._counts, self.rows[: len(self._counts)])
 
     def time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        first = self._first_frames(indices)[1] - self._frame_offsets[super().locate(indices).files]
+        first = self.first_frames(indices)[1] - self._frame_offsets[super().locate(indices).files]
         return first, first + self.window.span
 
-    def _first_frames(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def first_frames(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each window's trajectory in its file, and its first frame as numbered through all files."""
         series, within, _ = super().locate(indices)
         rows, windows = np.divmod(within, self._counts[series])
         stretches, windows = runs_holding(self._stretch_offsets, self._start_offsets[series] + windows)
         return rows, self._starts[stretches] + windows * self.window.stride
 
-    def _stored_at(self, rows: np.ndarray, frames: np.ndarray) -> StoredAt:
+    def stored_at(self, rows: np.ndarray, frames: np.ndarray) -> StoredAt:
         files, times = runs_holding(self._frame_offsets, frames)
         return StoredAt(files, rows, times)
 
     def locate(self, indices: np.ndarray) -> StoredAt:
-        return self._stored_at(*self._first_frames(indices))
+        return self.stored_at(*self.first_frames(indices))
 
-    def locate_runs(self, indices: np.ndarray, runs: FrameRuns) -> tuple[StoredAt, FrameRuns]:
+    def locate_runs(self, rows: np.ndarray, first: np.ndarray, runs: FrameRuns) -> tuple[StoredAt, FrameRuns]:
         """Where the runs of these windows start, once those that reach into another file have been cut there."""
-        rows, first = self._first_frames(indices)
         located, pieces = [], []
         while True:
             frames = first[runs.samples] + runs.steps
-            located.append(at := self._stored_at(rows[runs.samples], frames))
+            located.append(at := self.stored_at(rows[runs.samples], frames))
             if not self.window.across_files:
                 return at, runs
             fits = np.minimum(runs.counts, self._frame_offsets[at.files + 1] - frames)

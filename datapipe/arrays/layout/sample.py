@@ -138,6 +138,7 @@ class Layout:
         self.ragged = isinstance(source, RaggedSource)
         """Whether each row has a layout of its own, from `of_row`."""
         self.cuts: list[Cut] = []
+        self.shapes: dict[str, tuple[int, ...]] = {}
         self.kind = sys.intern(
             repr(sorted((n, f.array.dtype.str, f.time_axis is None) for n, f in self.fields.items()))
         )
@@ -291,12 +292,19 @@ class Layout:
             item.shape = tuple(cut.get(axis, item.array.shape[axis]) for axis in item.frame_axes)
             frames = window.inputs + window.targets if window and item.time_axis is not None else 1
             size += frames * math.prod(item.shape) * item.array.dtype.itemsize
+        self.shapes = {name: item.shape for name, item in self.fields.items()}
         check_decoded_size(size, f"one sample (as read, {self._reading})")
 
-    @functools.cached_property
-    def signature(self) -> tuple[Any, dict[str, tuple[int, ...]]]:
+    @property
+    def signature(self) -> tuple[str, dict[str, tuple[int, ...]]]:
         """Equal for files whose frames can be stacked."""
-        return self.kind, {name: item.shape for name, item in self.fields.items()}
+        return self.kind, self.shapes
+
+    @functools.cached_property
+    def plain_rows(self) -> dict[str, Field] | None:
+        """The fields, if a sample is just one row of each array."""
+        plain = all(f.sample_axis == 0 and f.time_axis is None and 0 not in f.shape for f in self.fields.values())
+        return self.fields if plain and not (self.cuts or self.ragged or self._reading.window) else None
 
     def _place_texts(self) -> dict[str, int | None]:
         """For each text array, its sample axis. One that has none comes whole, if it is small."""

@@ -64,7 +64,7 @@ class Slots:
     _shares: list[FileShare] | None = None
 
     def __init__(self, at: StoredAt, entries: Entries, runs: FrameRuns | None = None) -> None:
-        self._rows, self.runs = at.rows, runs
+        self.rows, self.runs = at.rows, runs
         self._times: Any = at.times
         if entries.has_one_file:
             self.distinct = [entries[0]]
@@ -75,7 +75,7 @@ class Slots:
             ragged = [entries[file].layout.ragged for file in files]
             keys = zip(files, at.rows.tolist(), ragged, strict=True)
             self._number([(file, row) if apart else file for file, row, apart in keys], entries)
-            self._rows = np.where(ragged, 0, at.rows)
+            self.rows = np.where(ragged, 0, at.rows)
 
     def _number(self, keys: list[Any], entries: Entries) -> None:
         numbers = dict(zip(dict.fromkeys(keys), itertools.count()))
@@ -83,12 +83,12 @@ class Slots:
         self.sources = np.array(operator.itemgetter(*keys)(numbers)) if len(numbers) > 1 else 0
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     @property
     def entries(self) -> list[CatalogEntry]:
         """The file of each slot."""
-        if len(self.distinct) == len(self._rows):
+        if len(self.distinct) == len(self.rows):
             return self.distinct
         if self._entries is None:
             self._entries = [self.distinct[source] for source in np.broadcast_to(self.sources, len(self)).tolist()]
@@ -97,15 +97,15 @@ class Slots:
     def frames(self, field: Field) -> np.ndarray:
         """Each slot's number among the frames of its file, which run through the samples and then through time."""
         if field.time_axis is None:
-            return self._rows
+            return self.rows
         if field.sample_axis is None:
             return self._times
-        return self._rows * np.array([entry.layout.frames for entry in self.distinct])[self.sources] + self._times
+        return self.rows * np.array([entry.layout.frames for entry in self.distinct])[self.sources] + self._times
 
     @property
     def shares(self) -> list[FileShare]:
         if self._shares is None:
-            rows, times = self._rows, self._times
+            rows, times = self.rows, self._times
             places = places_by_run(self.entries) if len(self.distinct) > 1 else dict.fromkeys(self.distinct)
             self._shares = [
                 FileShare(entry, None, rows, times)
@@ -122,13 +122,16 @@ class BatchSlots:
     def __init__(self, entries: Entries, index: SampleIndex, indices: np.ndarray) -> None:
         self._entries, self._index, self._indices = entries, index, indices
         self.offsets = index.offsets if isinstance(index, WindowIndex) else []
-        self.samples = Slots(index.locate(indices), entries)
+        if isinstance(index, WindowIndex):
+            self._firsts = index.first_frames(indices)
+        at = index.stored_at(*self._firsts) if isinstance(index, WindowIndex) else index.locate(indices)
+        self.samples = Slots(at, entries)
         self._frames: dict[bool, Slots] = {}
 
     def frames(self, *, in_runs: bool) -> Slots:
         assert isinstance(self._index, WindowIndex)
         if in_runs not in self._frames:
-            at, runs = self._index.locate_runs(self._indices, frame_runs(len(self._indices), in_runs, *self.offsets))
+            at, runs = self._index.locate_runs(*self._firsts, frame_runs(len(self._indices), in_runs, *self.offsets))
             slots = self._frames[in_runs] = Slots(at, self._entries, runs)
             if self._index.window.across_files:
                 _check_windows(self.samples, slots, runs)

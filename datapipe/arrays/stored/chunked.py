@@ -71,8 +71,11 @@ class ChunkedArray(Array):
     def read_many(self, reads: Sequence[Read]) -> None:
         uses: dict[Cell, list[Read]] = {}
         for selection, out in reads:
+            if found := _in_one_chunk(selection, self.chunks):
+                uses.setdefault(found[0], []).append((found[1], out))
+                continue
             for parts in itertools.product(*map(_by_chunk, selection, self.chunks)):
-                cell, within, target = zip(*parts, strict=True) if parts else ((), (), ())
+                cell, within, target = zip(*parts, strict=True)
                 uses.setdefault(cell, []).append((within, out[(*target, ...)]))
         for (cell, wanted), data in zip(uses.items(), self._fetched(list(uses)), strict=True):
             out = wanted[0][1]
@@ -123,6 +126,21 @@ class ChunkedArray(Array):
             return np.ndarray(self.chunks, self._stored, raw)
         values = np.ndarray([self.chunks[axis] for axis in self._axis_order], self._stored, raw)
         return values.transpose(np.argsort(self._axis_order).tolist())
+
+
+def _in_one_chunk(selection: Selection, chunks: tuple[int, ...]) -> tuple[Cell, Selection] | None:
+    """The chunk that holds all of a selection, if one does, and the selection within it."""
+    cell, within = [], []
+    for axis, rows in enumerate(selection):
+        if type(rows) is not slice:
+            return None
+        number = rows.start // chunks[axis]
+        base = number * chunks[axis]
+        if not rows.start < rows.stop <= base + chunks[axis]:
+            return None
+        cell.append(number)
+        within.append(slice(rows.start - base, rows.stop - base) if base else rows)
+    return tuple(cell), tuple(within)
 
 
 def _by_chunk(rows: Any, chunk: int) -> list[tuple[int, Any, slice]]:
