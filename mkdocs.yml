@@ -40,6 +40,7 @@ nav:
       - guides/statistics.md
       - guides/ragged.md
       - guides/loader.md
+      - guides/storage.md
       - guides/distributed.md
       - guides/gpu.md
       - guides/dali.md

@@ -92,7 +92,7 @@ class ThreadLoader(Backend):
     name = "threads"
     _pool: _Pool | None = None
     _read_ahead: ReadAhead | None = None
-    _fetching_threads = 8
+    _fetching_threads = 4
 
     def run(self, tasks: Iterator[Any]) -> Iterator[Loaded]:
         tasks = iter(tasks)

@@ -85,7 +85,7 @@ class Needs:
         before = mounts.cache_misses()
         for blob, place in ((first, 0), (last, -1)):
             with contextlib.suppress(Exception):
-                blob.touch(self._ranges[blob][place][0])
+                blob.touch(sum(self._ranges[blob][place]) // 2)  # Its ends share their pages with other samples.
             if mounts.cache_misses() != before:
                 self.waited = True
                 return

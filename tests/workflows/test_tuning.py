@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from servers import WebServer
 from toys import Counting, ids, write_hdf5
 
 import datapipe as dp
@@ -154,3 +155,21 @@ def test_workers_grow_while_they_pay_and_the_fewest_that_do_win(
 def test_one_backend_and_one_count_need_no_list():
     last = tune(Counting(), seconds=0, backends="torch", num_workers=1).trials[-1]
     assert (last.backend, last.num_workers, last.error) == ("torch", 1, None)
+
+
+def test_chunks_of_many_samples_are_named_as_the_cause(tmp_path):
+    values = np.random.default_rng(0).random((512, 2000))
+    for name, rows in {"wide": 64, "fitting": 1}.items():
+        write_hdf5(tmp_path / f"{name}.h5", {"u": values}, chunks=(rows, 2000), compression="gzip")
+    report = tune(tmp_path / "wide.h5", batch_size=1, **QUICK)
+    assert "those of 'u' have the shape (64, 2000), so a batch reads 64 times" in report.causes["chunks"]
+    assert report.as_dict()["advice"] == report.causes["chunks"]
+    assert tune(tmp_path / "fitting.h5", batch_size=1, **QUICK).causes == {}
+
+
+def test_waiting_for_a_server_is_named_as_the_cause(tmp_path, capsys):
+    np.save(tmp_path / "a.npy", np.zeros((8, 4096)))
+    with WebServer(tmp_path) as server, pytest.raises(SystemExit, match="0"):
+        server.before_reply = dawdle
+        main(["bench", f"{server.url}/a.npy", "--seconds", "0.2", "-b", "threads", "--num-workers", "1"])
+    assert "The storage's latency holds it back: 100% of the batches" in " ".join(capsys.readouterr().out.split())

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import importlib.util
+import threading
 import time
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 
 import datapipe as dp
+from datapipe.backends import processes
 from datapipe.pipeline.device import SideStream, leaves, moved
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -173,6 +175,18 @@ def test_nodes_deliver_behind_a_prefetcher_to_the_stream_that_was_named(device):
 def test_batches_are_read_into_pinned_memory(kind):
     batch = next(iter(dp.DataLoader(dp.Dataset(kind("cuda"), pin_memory=True), 2)))
     assert batch["x"].is_pinned() and batch["nested", "id"].is_pinned()
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_workers_batch_is_pinned_off_the_training_thread(monkeypatch):
+    threads, opened = set(), processes._PackedBatch.opened
+    monkeypatch.setattr(
+        processes._PackedBatch, "opened", lambda *given: threads.add(threading.current_thread()) or opened(*given)
+    )
+    with dp.DataLoader(dp.Dataset(Filled("cuda"), pin_memory=True), 2, backend="torch", num_workers=2) as loader:
+        assert all(batch["x"].is_pinned() for batch in loader)
+    assert len(threads) == 1 and threading.current_thread() not in threads
 
 
 @pytest.mark.gpu
