@@ -205,7 +205,8 @@ class WholeArray(Array):
         out[... if places is None else places] = picked
 
     def add_needs(self, boxes: Boxes | None, needs: Needs) -> None:
-        if self.stored is not None and self._kept.value is None:
+        # One that is read in parts is decoded once and kept, and every batch before that would fetch it again.
+        if self.stored is not None and boxes is None:
             needs.add_ranges(self.stored[0], [self.stored[1:]])
 
     def close(self) -> None:

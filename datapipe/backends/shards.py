@@ -18,11 +18,11 @@ class TensorShardsLoader(ThreadLoader):
     """Reads tensor shards whole and in sequence, a window at a time, and fills batches from memory.
 
     An order that jumps between all shards (`Shuffle`, `Weighted`, a sampler) has no windows, so there it reads only
-    each sample's bytes. So it does if one window is larger than half of the loader's `memory_budget`.
+    each sample's bytes. So it does if one window is larger than a quarter of the loader's `memory_budget`.
 
     Args:
         shards_per_window: The window of `shuffle=True`. The default is 6, or an explicit order's own.
-        prefetch_windows: The windows read ahead of the one in use, as far as they fit in that half.
+        prefetch_windows: The windows read ahead of the one in use, as far as they fit in that quarter.
         prefetch_workers: How many shards are read ahead at once.
     """
 
@@ -56,9 +56,8 @@ class TensorShardsLoader(ThreadLoader):
     def _wanted(self) -> Wanted | None:
         reader, budget = self.job.reader, self.job.budget
         assert isinstance(reader, Reader)
-        # Shards are not decoded, so they have the caches' share too.
         needed, window = self._window()
-        fit = (budget.read_ahead + budget.caches) // reader._largest_shard
+        fit = budget.read_ahead // reader._largest_shard
         if not 0 < needed <= fit:
             return super()._wanted()
         self._fetching_threads, room = self.prefetch_workers, min(fit, window * (1 + self.prefetch_windows))

@@ -5,6 +5,7 @@ import functools
 import glob
 import mmap
 import os
+import sys
 from collections.abc import Hashable, Sequence
 from typing import IO, Any
 
@@ -237,6 +238,19 @@ class LocalBlob(Blob):
 
     def file(self) -> IO[bytes]:
         return open(self.location.path, "rb")
+
+    def is_locked(self) -> bool:
+        if sys.platform == "win32":
+            return False
+        import fcntl
+
+        descriptor = self._descriptor.get()
+        try:
+            fcntl.flock(descriptor.number, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(descriptor.number, fcntl.LOCK_UN)
+        except OSError as error:  # Many clusters' file systems have no locks.
+            return isinstance(error, BlockingIOError)
+        return False
 
     def shared_file(self) -> IO[bytes]:
         self.head(_ADVISED_AT_ONCE)

@@ -97,6 +97,10 @@ class Blob(ABC):
     def file(self) -> IO[bytes]:
         """A new, seekable file object, which the caller closes."""
 
+    def is_locked(self) -> bool:
+        """Whether a writer holds the file's lock."""
+        return False
+
     def shared_file(self) -> IO[bytes]:
         """A file object that needs no closing, with its first bytes at hand: for a library that reads under a lock."""
         return self.file()

@@ -32,8 +32,12 @@ class _Pool:
             grows = self._spare <= 0 and self._threads < _MAX_THREADS
             self._threads, self._spare = self._threads + grows, self._spare + grows - 1
         self._queue.put(work)
-        if grows:
-            threading.Thread(target=self._serve, name="datapipe-fetch", daemon=True).start()
+        try:
+            if grows:
+                threading.Thread(target=self._serve, name="datapipe-fetch", daemon=True).start()
+        except RuntimeError:  # The job's limit on threads is reached. Whoever waits for the work does it instead.
+            with self._lock:
+                self._threads, self._spare = self._threads - 1, self._spare - 1
 
     def _serve(self) -> None:
         while True:

@@ -35,7 +35,7 @@ def open_hdf5(location: Location, skip: Collection[str] = ()) -> Source:
     blob = location.blob()
     if not skip and (twin := as_twin(blob)):
         return twin
-    if location.waits:
+    if location.waits and not blob.is_locked():  # Only HDF5 knows whether a writer's lock keeps readers out.
         source = _described(file := HDF5File(blob, skip, by_name=False))
         if location.remote or not file.links_out:
             return source

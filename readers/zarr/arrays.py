@@ -3,27 +3,20 @@
 import base64
 import contextlib
 import functools
-import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from datapipe.arrays import Array, ChunkedArray, Codec
+from datapipe.arrays import Array, Codec
 from datapipe.arrays.stored.chunked import Cell
-from datapipe.arrays.stored.codecs import COMPRESSORS, checked
+from datapipe.arrays.stored.codecs import COMPRESSORS
 from datapipe.base.errors import DataError
-from datapipe.base.limits import check_header_size
-from datapipe.base.locks import ForkSafeLock
 from datapipe.base.memory import TORCH_DTYPES, is_numeric
+from datapipe.readers.zarr.chunks import Chunks, ShardedChunks
 from datapipe.readers.zarr.stores import Store
-from datapipe.storage.fetching import Needs
-from datapipe.storage.handles import DECODED, Handle
-from datapipe.storage.location import Piece
-from datapipe.storage.waiting import side_by_side
 
-_ABSENT = 2**64 - 1
 _KNOWN_KEYS = {"zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding", "fill_value"}
 _KNOWN_KEYS |= {"codecs", "attributes", "dimension_names"}
 
@@ -64,9 +57,9 @@ def as_array(store: Store, path: str, node: dict[str, Any], strict: bool) -> Arr
         chunks = sharding["chunk_shape"] if sharding else outer
         arguments = (node["shape"], encoding.stored, chunks, encoding.codec, fill, encoding.axis_order)
         if sharding:
-            array = _ShardedChunks(store, keys, outer, sharding, *arguments, **description)
+            array = ShardedChunks(store, keys, outer, sharding, *arguments, **description)
         else:
-            array = _Chunks(store, keys, *arguments, **description)
+            array = Chunks(store, keys, *arguments, **description)
     if not isinstance(array, str):
         array.watch = store.watch(prefix + (".zarray" if v2 else "zarr.json"))
     return array
@@ -162,97 +155,3 @@ def _key_maker(prefix: str, node: dict[str, Any]) -> Callable[[Cell], str]:
         raise DataError(f"{prefix}: the chunk separator is {separator!r}, where Zarr allows '/' and '.'.")
     template = separator.join(["c"] * default + ["%d"] * len(node["shape"])) or "0"
     return functools.partial(str.__mod__, prefix.replace("%", "%%") + template)
-
-
-class _Chunks(ChunkedArray):
-    def __init__(self, store: Store, key: Callable[[Cell], str], *args: Any, **description: Any) -> None:
-        super().__init__(*args, **description)
-        self._store, self._key = store, key
-
-    def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
-        return self._store.fetch([(self._key(cell), None, None) for cell in cells])
-
-    def _add_chunks(self, cells: Sequence[Cell], needs: Needs) -> None:
-        self._store.add_needs([(self._key(cell), None, None) for cell in cells], self._chunk_bytes, needs)
-
-
-class _ShardedChunks(_Chunks):
-    def __init__(
-        self,
-        store: Store,
-        key: Callable[[Cell], str],
-        shard: list[int],
-        sharding: dict[str, Any],
-        *args: Any,
-        **rest: Any,
-    ) -> None:
-        super().__init__(store, key, *args, **rest)
-        self._per_shard = tuple(length // chunk for length, chunk in zip(shard, self.chunks, strict=True))
-        self._checksum = len(sharding["index_codecs"]) == 2
-        self._index_bytes = size = 16 * math.prod(self._per_shard) + 4 * self._checksum
-        self._index_range: tuple[int, int | None]
-        self._index_range = (0, size) if sharding.get("index_location") == "start" else (-size, None)
-        check_header_size(size, "a shard's index")
-        self._kept: dict[str, Handle[Any]] = {}
-        """For each shard, its stamp and its index."""
-        self._reading_indexes = ForkSafeLock()
-
-    def _index(self, key: str, data: Any) -> np.ndarray:
-        try:
-            if len(data) != self._index_bytes:
-                raise ValueError("it is cut short")
-            return np.frombuffer(checked(data) if self._checksum else data, "<u8").reshape(*self._per_shard, 2)
-        except ValueError as error:
-            raise DataError(f"the index of shard {key} is damaged: {error}. Copy or write the store again.") from error
-
-    def _stamp(self, key: str) -> Any:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return (watched := self._store.watch(key)) and watched.stamp()
-        return "absent"
-
-    def _indexes(self, keys: list[str]) -> dict[str, np.ndarray | None]:
-        """Each shard's index, which is read again only if the shard changes. An absent shard has None."""
-        waits = self.watch is not None and self._store.location.waits
-        stamps = dict(zip(keys, side_by_side(self._stamp, keys, waits=waits), strict=True))
-
-        def kept() -> dict[str, np.ndarray | None]:
-            known = {key: self._kept[key].value for key in keys if key in self._kept}
-            return {key: item[1] for key, item in known.items() if item and item[0] == stamps[key]}
-
-        if len(indexes := kept()) == len(keys):
-            return indexes
-        with self._reading_indexes:
-            indexes = kept()
-            new = [key for key in keys if key not in indexes]
-            for key, data in zip(new, self._store.fetch([(key, *self._index_range) for key in new]), strict=True):
-                indexes[key] = None if data is None else self._index(key, data)
-                if key not in self._kept:
-                    self._kept[key] = Handle(tuple, DECODED, self._index_bytes)
-                self._kept[key].set((stamps[key], indexes[key]))
-        return indexes
-
-    def _pieces(self, cells: Sequence[Cell]) -> dict[int, Piece]:
-        """Where each cell that was written lies, by its place in `cells`."""
-        shards, within = np.divmod(np.array(cells, np.int64), np.array(self._per_shard, np.int64))
-        keys = [self._key(tuple(shard)) for shard in shards.tolist()]
-        indexes, pieces = self._indexes(list(dict.fromkeys(keys))), dict[int, Piece]()
-        for place, (key, cell) in enumerate(zip(keys, within.tolist(), strict=True)):
-            start, size = (_ABSENT, _ABSENT) if (index := indexes[key]) is None else index[tuple(cell)].tolist()
-            if (start, size) != (_ABSENT, _ABSENT):
-                pieces[place] = (key, start, start + size)
-        return pieces
-
-    def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
-        pieces = self._pieces(cells)
-        # A shard that vanishes after its index was read is damage, not an unwritten chunk.
-        found = {
-            place: data or b"" for place, data in zip(pieces, self._store.fetch(list(pieces.values())), strict=True)
-        }
-        return [found.get(place) for place in range(len(cells))]
-
-    def _add_chunks(self, cells: Sequence[Cell], needs: Needs) -> None:
-        self._store.add_needs(list(self._pieces(cells).values()), self._chunk_bytes, needs)
-
-    def close(self) -> None:
-        for handle in list(self._kept.values()):
-            handle.close()

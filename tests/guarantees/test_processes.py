@@ -18,6 +18,7 @@ import zarr
 from toys import BACKENDS, Counting, frozen, ids, run, whole_batch, write_hdf5
 
 import datapipe as dp
+from datapipe.backends.processes import _PackedBatch
 from datapipe.base.rng import SampleKey
 from datapipe.readers import open_reader
 
@@ -276,8 +277,8 @@ class Large(dp.Reader):
 
 @pytest.mark.parametrize("prefetch_factor", [1, 2])
 def test_a_worker_never_overwrites_shared_memory_that_is_yet_to_be_copied(monkeypatch, prefetch_factor):
-    opened = dp.TorchLoader._opened
-    monkeypatch.setattr(dp.TorchLoader, "_opened", lambda *arguments: time.sleep(0.01) or opened(*arguments))
+    opened = _PackedBatch.opened
+    monkeypatch.setattr(_PackedBatch, "opened", lambda *arguments: time.sleep(0.01) or opened(*arguments))
     with dp.DataLoader(Large(), num_workers=2, prefetch_factor=prefetch_factor) as loader:
         next(iter(loader))
         assert [batch["row"].unique().tolist() for batch in list(loader)] == [[index] for index in range(40)]

@@ -14,7 +14,7 @@ def test_rows_of_many_files_from_many_readers_are_those_that_indexing_gives(data
     width = data.draw(st.sampled_from([1, 4, 64, 96, 4096, 12288, 40000]))
     offsets = data.draw(st.lists(st.sampled_from([0, 8, 64, 192]), min_size=1, max_size=20))
     files = [(mmap.mmap(-1, offset + 5 * width), offset, 5) for offset in offsets]
-    arrays = [np.ndarray((5, width), np.uint8, file.buffer, file.offset) for file in files]
+    arrays = [np.ndarray((5, width), np.uint8, buffer, offset) for buffer, offset, _ in files]
     for seed, array in enumerate(arrays):
         array[:] = np.random.default_rng(seed).integers(0, 256, array.shape)
     picks = data.draw(st.lists(st.tuples(st.integers(0, len(files) - 1), st.integers(0, 4)), min_size=1))
@@ -30,7 +30,7 @@ def test_rows_of_many_files_from_many_readers_are_those_that_indexing_gives(data
 
 def gathered(rows):
     memory, gather = np.arange(6 * 64).astype(np.uint8).reshape(6, 64), Gather(16)
-    gather.add(memory[2:4], [(memory[:2], 0, 2)(memory[4:], 0, 2)], np.array([1, 0]), rows, None)
+    gather.add(memory[2:4], [(memory[:2], 0, 2), (memory[4:], 0, 2)], np.array([1, 0]), rows, None)
     gather.run()
     return memory
 

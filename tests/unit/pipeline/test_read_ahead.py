@@ -22,7 +22,7 @@ import datapipe as dp
 from datapipe import readers
 from datapipe.arrays.boxes import Boxes
 from datapipe.pipeline.reading import Read
-from datapipe.storage import local, mounts
+from datapipe.storage import local, mounts, waiting
 from datapipe.storage.waiting import side_by_side
 
 on_linux = pytest.mark.skipif(not ON_LINUX, reason="only Linux tells of its mounts and takes advice")
@@ -194,6 +194,61 @@ def test_a_shard_that_is_rewritten_or_newly_written_has_its_index_read_again(tmp
     assert next(iter(loader))["data"][:, 0].tolist() == [1] * 4 + [0] * 4
     array[:] = values = np.random.default_rng(0).random((8, 50))
     assert np.array_equal(next(iter(loader))["data"], values)
+
+
+@on_linux
+def test_bytes_fetched_from_a_shard_never_meet_the_index_of_its_replacement(tmp_path, monkeypatch):
+    options = {"shape": (8, 50), "dtype": "f8", "chunks": (1, 50), "shards": (8, 50), "compressors": None}
+    array, values = zarr.create_array(tmp_path / "a.zarr", **options), np.arange(1, 9.0)[:, None] * np.ones(50)
+    array[1:] = values[1:]
+    NetworkMount(monkeypatch, tmp_path)
+    decode = Read._decode
+
+    def rewritten_first(stage, batch):
+        array[:] = values  # Every chunk moves along by one.
+        decode(stage, batch)
+
+    monkeypatch.setattr(Read, "_decode", rewritten_first)
+    assert np.array_equal(next(iter(dp.DataLoader(tmp_path / "a.zarr", 8, num_workers=0)))["data"], values)
+
+
+def test_a_remote_shard_or_chunk_that_was_absent_is_asked_for_again(tmp_path):
+    array = zarr.create_array(tmp_path / "a.zarr", shape=(8, 50), dtype="f8", chunks=(1, 50), shards=(4, 50))
+    array[0] = 1
+    with WebServer(tmp_path) as server:
+        reader = readers.ZarrReader(f"{server.url}/a.zarr")
+        assert [float(reader[row][0]["data"][0]) for row in (0, 1, 5)] == [1, 0, 0]
+        array[1] = array[5] = 2
+        assert reader[5][0]["data"][0] == 2
+        with pytest.raises(dp.DataError, match="changed"):
+            reader[1]
+
+
+def test_a_compressed_member_of_many_samples_is_downloaded_once(tmp_path):
+    np.savez_compressed(tmp_path / "a.npz", u=np.random.default_rng(0).random((64, 2000)))
+    with WebServer(tmp_path) as server, dp.DataLoader(f"{server.url}/a.npz", 2, num_workers=4) as loader:
+        assert len(list(loader)) == 32
+    assert server.sent < 1.1 * (tmp_path / "a.npz").stat().st_size
+
+
+@on_linux
+def test_a_file_that_is_being_written_is_refused_on_a_network_mount(tmp_path, monkeypatch):
+    import fcntl
+
+    write_hdf5(tmp_path / "a.h5", {"u": U}, chunks=True)
+    NetworkMount(monkeypatch, tmp_path)
+    with open(tmp_path / "a.h5") as file, pytest.raises(dp.DataError, match="open for writing"):
+        fcntl.flock(file, fcntl.LOCK_EX)
+        readers.HDF5Reader(tmp_path / "a.h5")
+
+
+def test_calls_are_still_made_when_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(waiting, "_POOL", waiting._Pool())
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert side_by_side(abs, [-1, -2, -3], waits=True) == [1, 2, 3]
 
 
 def cut(path):
