@@ -30,7 +30,10 @@ class _Wanted(NamedTuple):
 
 
 def add_needs(catalog: Catalog, index: SampleIndex, keys: BatchKeys, needs: Needs) -> None:
-    entries, waits = Entries(catalog, {}), catalog.waits
+    entries, waits, reading = Entries(catalog, {}), catalog.waits, catalog.reading
+    in_parts = reading.window or reading.crop or reading.subsampling or reading.shares_files
+    if not waits and reading.sample_axis is None and not in_parts:
+        return  # The system reads ahead in a disk's file that is read whole, and planning it would only cost time.
     needs.waited |= waits and catalog.file_count > _FEW_FILES
 
     def open_file(file: int) -> None:

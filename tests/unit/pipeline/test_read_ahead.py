@@ -309,6 +309,7 @@ def test_a_warm_disk_costs_no_fetching_and_a_cold_one_gets_it(stored, monkeypatc
     assert len(list(dp.DataLoader(stored / "plain.h5"))) == 8 and not advised
     monkeypatch.setattr(mounts, "cache_misses", itertools.count().__next__)
     assert len(list(loader := dp.DataLoader(stored / "plain.h5"))) == loader.stats.fetched == 8 and advised
+    assert len(list(loader := dp.DataLoader(stored / "files"))) == 8 and loader.stats.fetched == 0
 
 
 @on_linux
