@@ -82,7 +82,7 @@ def at_rest(loader: dp.DataLoader) -> dict[str, int]:
     """The usage after a whole epoch, when no batch is in flight."""
     for _ in loader:
         pass
-    time.sleep(0.2)  # Workers' descriptors are closed by a thread of theirs.
+    time.sleep(1.5)  # Idle fetching threads end after a second, and workers' descriptors are closed by a thread.
     return usage()
 
 

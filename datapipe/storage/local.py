@@ -219,14 +219,20 @@ class LocalBlob(Blob):
     def waits(self) -> bool:
         return self._descriptor.value is None and mounts.is_networked(self._device)
 
+    def _for_advice(self) -> _Descriptor:
+        """A disk's file opens quickly, so reading ahead need not keep it open beside its map."""
+        if mounts.is_networked(self._device):
+            return self._descriptor.get()
+        return self._descriptor.value or _Descriptor(self.location.path, self.stamp)
+
     def prefetch(self, ranges: Sequence[Range]) -> None:
-        descriptor = self._descriptor.get()
+        descriptor = self._for_advice()
         _advise(descriptor.number, ranges)
 
     def touch(self, offset: int) -> None:
         # A read counts no miss on FUSE, and indexing a map kills the process if the file has shrunk. Here the system
         # takes the fault, and gives an error instead.
-        descriptor, start = self._descriptor.get(), offset - offset % mmap.ALLOCATIONGRANULARITY
+        descriptor, start = self._for_advice(), offset - offset % mmap.ALLOCATIONGRANULARITY
         with mmap.mmap(descriptor.number, 1, access=mmap.ACCESS_READ, offset=start) as page:
             page.madvise(mmap.MADV_RANDOM)
             ends = os.pipe()

@@ -49,7 +49,9 @@ def raising(error):
 def resources():
     gc.collect()
     process = psutil.Process()
-    return threading.active_count(), len(process.children()), process.num_fds()
+    # Fetching threads, such as an earlier test's, end by themselves after a second.
+    threads = sum(thread.name != "datapipe-fetch" for thread in threading.enumerate())
+    return threads, len(process.children()), process.num_fds()
 
 
 def python(tmp_path, code, **options):

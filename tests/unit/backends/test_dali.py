@@ -13,6 +13,7 @@ import psutil
 import pytest
 import torch
 from dali_checks import fn
+from slow_storage import eventually
 from tensordict import lazy_stack
 from toys import Counting, Jitter, frozen, ids, run
 
@@ -137,7 +138,8 @@ def test_two_hundred_breaks_leak_no_thread_and_no_descriptor():
     with dp.DataLoader(Counting(), 4, backend="dali", num_workers=2) as loader:
         for _ in range(200):
             assert ids([next(iter(loader))]) == [0, 1, 2, 3]
-    assert all(now <= then for now, then in zip(in_use(), before, strict=True))
+    # The system still counts a thread for a moment after it has been joined.
+    assert eventually(lambda: all(now <= then for now, then in zip(in_use(), before, strict=True)))
 
 
 def test_a_used_backend_pickles_and_survives_a_fork():

@@ -318,7 +318,7 @@ def test_touching_a_page_of_a_file_that_has_shrunk_does_not_kill_the_process(tmp
     blob = local.LocalLocation(str(tmp_path / "a")).blob()
     blob.touch(900_000)
     os.truncate(tmp_path / "a", 10)
-    with pytest.raises((OSError, ValueError)):
+    with pytest.raises((OSError, ValueError, dp.DataError)):
         blob.touch(900_000)
 
 
