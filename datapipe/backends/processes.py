@@ -4,6 +4,7 @@ import copy
 import itertools
 import multiprocessing
 import pickle
+import threading
 import warnings
 from collections import deque
 from collections.abc import Iterator
@@ -237,6 +238,8 @@ class TorchLoader(Backend):
                 iterator._worker_pids_set = False
             for worker in iterator._workers:
                 worker.terminate()
+            # A worker may have died holding this event's lock, which torch would then wait for without end.
+            iterator._workers_done_event = threading.Event()
         iterator._shutdown_workers()
         for worker in iterator._workers:
             worker.join(1)

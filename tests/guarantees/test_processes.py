@@ -284,3 +284,12 @@ def test_a_worker_never_overwrites_shared_memory_that_is_yet_to_be_copied(monkey
     with dp.DataLoader(Large(), num_workers=2, prefetch_factor=prefetch_factor) as loader:
         next(iter(loader))
         assert [batch["row"].unique().tolist() for batch in list(loader)] == [[index] for index in range(40)]
+
+
+def test_closing_does_not_wait_for_a_lock_that_an_ended_worker_held():
+    with dp.DataLoader(Large(), backend="torch", num_workers=2) as loader:
+        batches = iter(loader)
+        next(batches)
+        workers = loader.backend._iterator._workers
+        loader.backend._iterator._workers_done_event._cond.acquire()
+    assert not any(worker.is_alive() for worker in workers)
