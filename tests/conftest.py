@@ -1,6 +1,8 @@
+import contextlib
 import os
 
 import hypothesis
+import psutil
 import pytest
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -26,3 +28,17 @@ def warm_page_cache(monkeypatch):
 def cache_folder(tmp_path_factory):
     """Keeps tar indexes out of the user's own cache."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test that fails or runs out of time while it waits for a process must not leave that process behind."""
+    before = set(psutil.pids())
+    try:
+        return (yield)
+    except (Exception, pytest.fail.Exception):
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if child.pid not in before:
+                    child.kill()
+        raise

@@ -3,18 +3,16 @@
 import gc
 import os
 import signal
-import subprocess
 import sys
-import textwrap
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import torch
 import zarr
+from scripts import running
 from toys import BACKENDS, Counting, frozen, ids, run, whole_batch, write_hdf5
 
 import datapipe as dp
@@ -52,13 +50,6 @@ def resources():
     # Fetching threads, such as an earlier test's, end by themselves after a second.
     threads = sum(thread.name != "datapipe-fetch" for thread in threading.enumerate())
     return threads, len(process.children()), process.num_fds()
-
-
-def python(tmp_path, code, **options):
-    (tmp_path / "script.py").write_text(textwrap.dedent(code))
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1] / "support")}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, tmp_path / "script.py"], env=environment, **pipes, **options)
 
 
 class Unpicklable(Exception):
@@ -193,12 +184,30 @@ def test_ctrl_c_during_a_stuck_read_ends_the_process_and_its_workers(tmp_path, b
         for batch in dp.DataLoader(Stuck(), backend={backend!r}, num_workers=2):
             print("running", flush=True)
     """
-    with python(tmp_path, script) as process:
+    with running(tmp_path, script) as process:
         assert process.stdout.readline() == "running\n"
         workers = psutil.Process(process.pid).children()
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=60)[1].rstrip().endswith("KeyboardInterrupt")
-    assert not psutil.wait_procs(workers, timeout=10)[1]
+        assert not psutil.wait_procs(workers, timeout=10)[1]
+
+
+def test_a_script_hears_ctrl_c_in_a_background_job_and_a_failed_test_leaves_none_of_its_processes(tmp_path):
+    script = """
+        import os, time
+        if os.fork():
+            print(signal.getsignal(signal.SIGINT).__name__, flush=True)
+        time.sleep(1000)
+    """
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        with pytest.raises(TimeoutError), running(tmp_path, script) as process:
+            assert process.stdout.readline() == "default_int_handler\n"
+            (child,) = psutil.Process(process.pid).children()
+            raise TimeoutError
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert process.returncode == -signal.SIGKILL and not psutil.wait_procs([child], timeout=10)[1]
 
 
 def test_spawn_without_a_main_guard_says_what_is_missing(tmp_path):
@@ -206,7 +215,7 @@ def test_spawn_without_a_main_guard_says_what_is_missing(tmp_path):
         import datapipe as dp, toys
         list(dp.DataLoader(toys.Counting(), backend=dp.TorchLoader("spawn"), num_workers=1))
     """
-    with python(tmp_path, script) as process:
+    with running(tmp_path, script) as process:
         assert 'must be under `if __name__ == "__main__":`' in process.communicate(timeout=120)[1].splitlines()[-1]
 
 
