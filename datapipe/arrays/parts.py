@@ -1,12 +1,16 @@
 """From a reader's `path` to its parts: for each, the origins and the format that opens them."""
 
+import os
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from datapipe.arrays.format import Format
-from datapipe.arrays.layout.joining import check_pairs
+from datapipe.arrays.layout.agreement import Agreement
+from datapipe.arrays.layout.naming import in_order_of_time
+from datapipe.arrays.layout.sample import ReadOptions
 from datapipe.arrays.source import Source
-from datapipe.base.errors import DataError
+from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import name_of
 from datapipe.base.options import check_names, check_options
 from datapipe.base.registry import resolve
@@ -20,11 +24,12 @@ _PART_KEYS = ("path", "format", "file_pattern", "storage_options")
 
 class PathPart(NamedTuple):
     format: Format
-    origins: list[Origin]
+    found: list[list[Origin]]
+    """The origins that each item of a list stands for."""
     single: bool
     """Whether it was given as one origin, rather than a folder, a pattern or a list."""
-    listed: bool
-    """Whether the user gave the order."""
+    pattern: str | None
+    """What found the origins. It is None where the user gave their order."""
 
     @property
     def runs_user_code(self) -> bool:
@@ -105,10 +110,22 @@ def find_parts(reader: Any, path: Any, pattern: str | None, storage: Any) -> dic
         return {"": _found(format, format, path, pattern, storage)}
     if not path:
         raise DataError("path is an empty dict, so there are no samples.")
-    parts = {name_of(key): _part(reader, own, part, pattern, storage, f"path[{key!r}]") for key, part in path.items()}
-    by_name = not all(part.listed for part in parts.values())
-    check_pairs({label: part.origins for label, part in parts.items()}, by_name=by_name)
-    return parts
+    return {name_of(key): _part(reader, own, part, pattern, storage, f"path[{key!r}]") for key, part in path.items()}
+
+
+def paired(parts: Mapping[str, PathPart], reading: ReadOptions) -> dict[str, list[Origin]]:
+    """Each part's origins, in the order in which they pair up."""
+    origins: dict[str, list[Origin]] = {label: [] for label in parts}
+    for label, part in parts.items():
+        for found in part.found:
+            origins[label] += in_order_of_time(found, "Give path as a list, in order.") if reading.is_series else found
+    if len(set(map(len, origins.values()))) != 1:
+        counts = listing(f"{label}: {len(own)}" for label, own in origins.items())
+        raise DataError(f"The parts of path pair up file by file, but their numbers of files differ ({counts}).")
+    if len(parts) > 1:
+        named = {label: list(map(str, own)) for label, own in origins.items() if isinstance(own[0], Location)}
+        Agreement(reading).check_names(named, {label: part.pattern for label, part in parts.items() if part.pattern})
+    return origins
 
 
 def settled_axis(reader: Any, parts: Mapping[str, PathPart]) -> int | str | None:
@@ -149,19 +166,21 @@ def _detected(
 
 
 def _found(format: Format, claims: Any, path: Any, pattern: str | None, storage: Any) -> PathPart:
-    origins, single = _origins(path, claims, pattern, storage)
-    for origin in {type(origin): origin for origin in origins}.values():
+    found, single = _origins(path, claims, pattern, storage)
+    for origin in {type(origin): origin for origins in found for origin in origins}.values():
         if not isinstance(origin, format.origin_type):
             raise DataError(f"{origin}: {format!r} can't open a {type(origin).__name__}. Give it a format that can.")
-    return PathPart(format, origins, single, isinstance(path, list | tuple))
+    # A brace range names its files as a list does.
+    listed = isinstance(path, list | tuple) or re.fullmatch(r"[^*?]*\{[^*?]*", str(path))
+    return PathPart(format, found, single, None if listed else os.path.join(str(path), pattern or "").rstrip("/"))
 
 
-def _origins(path: Any, claims: Any, pattern: str | None, storage: Any) -> tuple[list[Origin], bool]:
+def _origins(path: Any, claims: Any, pattern: str | None, storage: Any) -> tuple[list[list[Origin]], bool]:
     if isinstance(path, list | tuple) and path:
-        return [origin for item in path for origin in _origins(item, claims, pattern, storage)[0]], False
+        return [found for item in path for found in _origins(item, claims, pattern, storage)[0]], False
     if not is_pathless(path):
         locations, single = find_files(path, claims.extensions, claims.markers, pattern, storage)
-        return [*locations], single
+        return [[*locations]], single
     if pattern is not None or storage:
         raise DataError(f"{path}: file_pattern and storage_options apply to paths, and this is none. Remove them.")
-    return [path], True
+    return [[path]], True

@@ -12,22 +12,19 @@ from datapipe.arrays.format import Format
 from datapipe.arrays.layout.catalog import Catalog, GroupCatalog, errors_naming
 from datapipe.arrays.layout.describing import schema_of
 from datapipe.arrays.layout.fields import choose_fields, locate_axis
-from datapipe.arrays.layout.groups import refuse_numbered_groups
-from datapipe.arrays.layout.index import SampleIndex, WindowIndex
-from datapipe.arrays.layout.joining import check_order_in_time
+from datapipe.arrays.layout.groups import refuse_numbered_members
 from datapipe.arrays.layout.sample import Layout, ReadOptions
-from datapipe.arrays.layout.timeline import Times, times_of
-from datapipe.arrays.parts import as_format, find_parts, settled_axis
+from datapipe.arrays.layout.survey import number_samples
+from datapipe.arrays.parts import as_format, find_parts, paired, settled_axis
 from datapipe.arrays.source import Source
 from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import Key, flatten, name_of, names_of
 from datapipe.base.memory import as_tensor
-from datapipe.base.options import axis_or_name, check_options, flag, plain, settings
+from datapipe.base.options import axis_or_name, check_options, flag, one_of, plain, settings
 from datapipe.base.schema import Schema
 from datapipe.selection.crops import Crop
 from datapipe.selection.windows import TimeWindow
 from datapipe.sources.base import Metadata
-from datapipe.storage.waiting import side_by_side
 
 _WASTE_TO_WARN_OF = 10
 
@@ -48,12 +45,15 @@ class ArrayReader(CatalogReader):
         file_pattern: A glob that chooses among a folder's files.
         sample_axis: The axis or dimension along which samples lie, or None if each file is one sample. "auto" is 0 for
             one file or store, and None otherwise.
-        sample_groups: A glob such as "case_*". Each group that matches is read as if it were a file of its own.
+        sample_groups: A glob such as "case_*". Each group that matches, or else each array, is read
+            as if it were a file of its own.
         static_fields: Fields without the sample axis, which come whole with every sample.
         default_values: What stands in for a field in a file that lacks it.
         time_window: Make samples of consecutive time steps.
         crop: Read only a patch of each sample.
         decode_cf: Apply CF scale, offset, fill and sign. None is on for NetCDF and Zarr with named dimensions.
+        on_mismatch: What to do where joined files disagree. With "error", a difference that can't be meant is an
+            error, and one that can gets a warning. "warn" only warns, and "ignore" compares nothing.
         storage_options: For fsspec, when `path` is a URL.
         **reader_options: As for `Reader`.
     """
@@ -82,6 +82,7 @@ class ArrayReader(CatalogReader):
         time_window: TimeWindow | Mapping[str, Any] | None = None,
         crop: Crop | Mapping[str, Any] | None = None,
         decode_cf: bool | None = None,
+        on_mismatch: str = "error",
         storage_options: Mapping[str, Any] | None = None,
         **reader_options: Any,
     ) -> None:
@@ -99,16 +100,18 @@ class ArrayReader(CatalogReader):
             crop=None if crop is None else settings(Crop, crop, "crop"),
             subsampling=self._subsampling_groups,
             decode_cf=None if decode_cf is None else flag("decode_cf", decode_cf),
+            on_mismatch=one_of("on_mismatch", on_mismatch, ("error", "warn", "ignore")),
         )
+        if isinstance(fields, Mapping):
+            warnings.warn("fields lists stored names, so this dict's values are ignored. Use Rename.", stacklevel=2)
         _check(reading)
         if format is not None:
             self._array_format = self._checked_format(as_format(format, {}, type(self).__name__))
-        parts = find_parts(self, path := plain(path), file_pattern, storage_options)
+        parts = find_parts(self, plain(path), file_pattern, storage_options)
         formats = {label: part.format for label, part in parts.items()}
-        self._catalog = Catalog({label: part.origins for label, part in parts.items()}, formats, reading)
+        reading.labels = tuple(filter(None, parts))
+        self._catalog = Catalog(paired(parts, reading), formats, reading)
         self._has_user_format = any(part.runs_user_code for part in parts.values())
-        if reading.window and reading.window.across_files and not isinstance(path, list | tuple | dict):
-            check_order_in_time(self._catalog.locations)
         if sample_groups is not None:
             self._catalog = GroupCatalog(self._catalog, name_of(sample_groups, "sample_groups"))
         if reading.sample_axis == "auto":
@@ -118,8 +121,9 @@ class ArrayReader(CatalogReader):
             reading.sample_axis = self._automatic_axis() if single and sample_groups is None else None
         first = self._catalog.entry(0, strict=True)
         _adopt_dtypes(reading, defaults, first.layout)
+        self._index = number_samples(self._catalog)
+        first = self._catalog.entry(0)
         self._unlabelled = schema_of(first.layout, reading, labels=False)
-        self._index = self._number_samples()
         _warn_of_waste(first.layout, reading, first.place)
         self._release_handles()
 
@@ -142,38 +146,14 @@ class ArrayReader(CatalogReader):
         reading, source = self._catalog.reading, self._catalog.source(0)
         with errors_naming(self._catalog.place(0)), closing(source):
             if reading.fields is None:
-                refuse_numbered_groups(source)
-            if reading.window is None or reading.window.axis is None:
+                refuse_numbered_members(source, self._catalog.place(0))
+            if reading.window is None:
                 return 0
+            if reading.window.axis is None:
+                return None
             arrays = choose_fields(source, reading.fields, reading.defaults, False).numbers
             places = locate_axis(arrays, reading.window.axis, "time_window's axis")
         return None if places and places[max(places, key=lambda name: arrays[name].ndim)] == 0 else 0
-
-    def _number_samples(self) -> SampleIndex:
-        catalog, window = self._catalog, self._catalog.reading.window
-        if catalog.reading.sample_axis is None and window is None:
-            return SampleIndex(np.ones(len(catalog), np.int64))
-
-        def measured(file: int) -> tuple[tuple[int, int], Times | None]:
-            entry = catalog.entry(file)
-            with errors_naming(entry):
-                times = times_of(entry.layout, window, entry.place) if window else None
-            return (entry.layout.rows, entry.layout.frames), times
-
-        found = side_by_side(measured, range(len(catalog)), waits=catalog.waits)
-        extents, times = [extent for extent, _ in found], [own for _, own in found]
-        catalog.extents = extents
-        rows, frames = np.array(extents, np.int64).T
-        if not rows.any():
-            raise DataError(f"{catalog.place(0)}: there are no samples. As read, {catalog.reading}.")
-        if window is None:
-            return SampleIndex(rows)
-        if window.across_files and len(odd := np.flatnonzero(rows != rows[0])):
-            raise DataError(
-                f"{catalog.place(odd[0])} has {rows[odd[0]]} trajectories and {catalog.place(0)} has {rows[0]}, so "
-                "they can't be joined in time. Leave out across_files."
-            )
-        return WindowIndex(rows, frames, times, window)
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, {self._catalog.reading})"
@@ -219,8 +199,11 @@ class ArrayReader(CatalogReader):
 def _check(reading: ReadOptions) -> None:
     if reading.fields is not None and not reading.fields:
         raise DataError("fields is empty. List at least one, or pass None for every array.")
-    if reading.window and reading.window.axis is None:
-        raise DataError("time_window needs an axis: the time axis of the stored arrays, or its dimension name.")
+    if reading.window and reading.window.axis is None and not reading.is_series:
+        raise DataError(
+            "time_window needs an axis: the time axis of the stored arrays, or its dimension name. If each file is one "
+            "time step, set across_files=True."
+        )
     if reading.fields is not None:
         for name in reading.defaults.keys() - set(reading.fields):
             raise DataError(f"default_values has {name!r}, which is not in fields ({listing(reading.fields)}).")

@@ -61,7 +61,8 @@ class Summarize(Stage):
             # In a mix, only some members may pad.
             elif info.mask and (info.mask in fields or not (schema.complete and info.mask in schema)):
                 mask = _lined_up(field, fields, info.mask, info.mask_axis)
-            accumulate(summary, name, moments_of(field, value, _from_end(field, value, axes[name], schema), mask))
+            axis = _from_end(field, value, axes[name], schema, pooled=name != field)
+            accumulate(summary, name, moments_of(field, value, axis, mask))
         return summary
 
     def _measured(self, fields: Fields, schema: Schema) -> list[tuple[str, str]]:
@@ -99,7 +100,7 @@ def _is_stored_apart(info: FieldInfo) -> bool:
     return info.origin is not None and info.part is None
 
 
-def _from_end(field: str, value: torch.Tensor, given: int | str | None, schema: Schema) -> int | None:
+def _from_end(field: str, value: torch.Tensor, given: int | str | None, schema: Schema, *, pooled: bool) -> int | None:
     if given is None:
         return None
     axis = axis_number(schema, field, given, value.shape)
@@ -109,7 +110,9 @@ def _from_end(field: str, value: torch.Tensor, given: int | str | None, schema: 
             "Give channel_axis as a dict of the fields that have channels."
         )
     # Crops and subsampling count a frame's axes, so a 0 may be meant that way, and would pool all channels unnoticed.
-    if info_of(schema, field).part and given in (0, -value.ndim) and value.ndim > 1 and len(value) == 1:
+    # After a function of the user's, the first axis may be time no longer.
+    is_time = value.ndim > 1 and (len(value) == 1 or (pooled and schema.complete))
+    if info_of(schema, field).part and given in (0, -value.ndim) and is_time:
         raise DataError(
             f"channel_axis {axis} of {field!r}, of shape {tuple(value.shape)}, is the window's time. Name the "
             "dimension or count from the end, and give channel_axis as a dict of the fields that have channels."

@@ -6,9 +6,10 @@ import math
 import numpy as np
 
 from datapipe.arrays.layout.catalog import Catalog, errors_naming
+from datapipe.arrays.layout.clock import Times
 from datapipe.arrays.layout.index import WindowIndex
 from datapipe.arrays.layout.sample import Layout
-from datapipe.arrays.layout.timeline import Times
+from datapipe.arrays.layout.timeline import FileTimes, timelines
 from datapipe.base.errors import DataError
 from datapipe.base.field_names import check_field
 from datapipe.base.schema import Schema
@@ -30,7 +31,7 @@ def behind_samples(window: TimeWindow) -> TimeWindow:
 
 def number_windows(catalog: Catalog, shards: list[Shard], stored: Schema) -> WindowIndex:
     """`stored` has all the fields of the shards, since the times count even if they are not loaded."""
-    window, frames, times = catalog.reading.window, [], list[Times | None]()
+    window, frames, times = catalog.reading.window, [], list[FileTimes]()
     assert window is not None
     for number, shard in enumerate(shards):
         entry = catalog.entry(number, strict=not number)
@@ -40,8 +41,9 @@ def number_windows(catalog: Catalog, shards: list[Shard], stored: Schema) -> Win
                     raise DataError(f"the trajectories in {name!r} differ in their number of time steps. {_APART}.")
             frames.append(entry.layout.frames)
             clock = _coordinate(entry.layout, window, stored)
-            times.append(None if clock is None else _times(shard, clock, stored, entry.layout.frames, window))
-    return WindowIndex(np.array([shard.entry["samples"] for shard in shards]), np.array(frames), times, window)
+            times.append({} if clock is None else {"": _times(shard, clock, stored, entry.layout.frames, window)})
+    found = timelines([[own] for own in times], window, catalog.agreement.warn)
+    return WindowIndex(np.array([shard.entry["samples"] for shard in shards]), np.array(frames), found, window)
 
 
 def _coordinate(layout: Layout, window: TimeWindow, stored: Schema) -> str | None:
@@ -70,4 +72,4 @@ def _times(shard: Shard, name: str, stored: Schema, frames: int, window: TimeWin
             f"the trajectories have gaps in {name!r} at different steps. {_APART}, or set the window's max_gap to "
             'float("inf") to ignore the times.'
         )
-    return Times(str(shard), values[0], "", "standard", np.zeros(frames, bool), {})
+    return Times(str(shard), values[0])

@@ -8,10 +8,9 @@ import numpy as np
 
 from datapipe.arrays import Array, ArrayReader, Format, Location, Source
 from datapipe.arrays.source import Selection, copy_selection
-from datapipe.arrays.stored.views import BroadcastArray
 from datapipe.base.batch import Part, parts_of
 from datapipe.base.errors import DataError
-from datapipe.base.field_names import Key, names_of, within
+from datapipe.base.field_names import Key, names_of
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.options import flag, settings
 from datapipe.base.schema import FieldInfo
@@ -36,12 +35,7 @@ _ROWS = {"points": "point", "point_data": "point", "cell_data": "cell"} | {k: ro
 
 
 class VTKFormat(Format):
-    """VTK and STL meshes. The flags that add computed arrays are as for `VTKReader`.
-
-    Args:
-        time_step: Give the arrays a first axis "time" of length 1, so that a window can join files.
-        static_fields: The arrays that get no such axis.
-    """
+    """VTK and STL meshes. The flags that add computed arrays are as for `VTKReader`."""
 
     origin_type = Location
     extensions = (".vtu", ".vtp", ".vtk", ".stl", ".vti", ".vtr", ".vts")
@@ -58,24 +52,15 @@ class VTKFormat(Format):
         normals: bool = False,
         point_normals: bool = False,
         areas: bool = False,
-        time_step: bool = False,
-        static_fields: Sequence[Key] = (),
     ) -> None:
         flags = {"connectivity": connectivity, "cells": cells, "edges": edges, "cell_centers": cell_centers}
         flags |= {"normals": normals, "point_normals": point_normals, "areas": areas}
         self.derived = tuple(option for option, value in flags.items() if flag(option, value))
-        self.time_step, self.static_fields = flag("time_step", time_step), names_of(static_fields, "static_fields")
-        if self.static_fields and not self.time_step:
-            raise DataError("VTKFormat's static_fields apply only with time_step=True. Leave them out.")
 
     def open(self, origin: Location) -> Source:
         file = _MeshFile(origin, self.derived)
         mesh = file.mesh()
         arrays: dict[str, Array] = {name: _MeshArray(file, name, values) for name, values in mesh.arrays.items()}
-        for name, array in arrays.items():
-            if self.time_step and not any(within(name, key) for key in self.static_fields):
-                arrays[name] = BroadcastArray(array, (1, *array.shape), (None, *range(array.ndim)))
-                arrays[name].dims = ("time", *array.dims)
         unasked = {
             name: f"computed by VTKReader with {option}=True"
             for name, (option, _) in _DERIVED.items()
@@ -124,7 +109,6 @@ class VTKReader(ArrayReader, format=VTKFormat()):
         point_normals: bool = False,
         areas: bool = False,
         fields: Sequence[Key] | None = None,
-        static_fields: Sequence[Key] = (),
         time_window: TimeWindow | Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
@@ -143,14 +127,11 @@ class VTKReader(ArrayReader, format=VTKFormat()):
             raise DataError(f"With joined files, list '<key>/{min(unlisted)}' in fields in place of its flag.")
         flags |= {_DERIVED[name][0]: True for name in own(listed) if name in _DERIVED}
         window = None if time_window is None else settings(TimeWindow, time_window, "time_window")
-        time_step, static = False, tuple[str, ...]()
         if window is not None and window.axis in (None, 0, "time"):
             if not window.across_files:
                 raise DataError("A mesh file is one time step. Set the window's across_files=True to join them.")
-            window = dataclasses.replace(window, axis="time")
-            time_step, static = True, own([*names_of(static_fields or ()), *window.constant_fields])
-        format = VTKFormat(**flags, time_step=time_step, static_fields=static)
-        super().__init__(path, format=format, fields=fields, static_fields=static_fields, time_window=window, **options)
+            window = dataclasses.replace(window, axis=None)
+        super().__init__(path, format=VTKFormat(**flags), fields=fields, time_window=window, **options)
 
     def _read_parts(self, request: ColumnRequest, shortcuts: bool) -> list[Part]:
         """Opening a file parses it, so each is read before the next is opened and can push it out of the cache."""

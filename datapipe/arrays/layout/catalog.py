@@ -5,8 +5,10 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from datapipe.arrays.format import Format
+from datapipe.arrays.layout.agreement import Agreement
 from datapipe.arrays.layout.groups import split_groups
 from datapipe.arrays.layout.joining import joined
+from datapipe.arrays.layout.naming import in_order_of_time
 from datapipe.arrays.layout.sample import Layout, ReadOptions
 from datapipe.arrays.source import Source
 from datapipe.base.errors import DataError, describe
@@ -25,12 +27,12 @@ def errors_naming(place: object) -> Iterator[None]:
     """Make whatever goes wrong name the file."""
     try:
         yield
-    except (FileNotFoundError, PermissionError, ImportError):
+    except (FileNotFoundError, PermissionError, ImportError, Warning):
         raise
     except BlockingIOError as error:
         raise DataError(f"{place}: another process has it open for writing. Close it there first.") from error
     except DataError as error:
-        if str(error).startswith(str(place)):
+        if str(error).startswith((str(place), *str(place).split(" + "))):
             raise
         raise DataError(f"{place}: {error}") from error.__cause__
     except Exception as error:
@@ -43,10 +45,11 @@ def errors_naming(place: object) -> Iterator[None]:
 class CatalogEntry:
     """A file's layout, and the stamps of the files that it describes."""
 
-    __slots__ = ("layout", "place", "stamps")
+    __slots__ = ("layout", "place", "stamps", "was_read")
 
     def __init__(self, place: str, layout: Layout, stamps: list[tuple[Origin, Any]]) -> None:
         self.place, self.layout, self.stamps = place, layout, stamps
+        self.was_read = False
 
     def __str__(self) -> str:
         return self.place
@@ -80,7 +83,7 @@ class Catalog:
         self.extents: list[tuple[int, int]] | None = None
         """The rows and frames of each file, once samples have been numbered by them."""
         self._entries: dict[int, CatalogEntry] = {}
-        self._dims: dict[str, tuple[str | None, ...]] = {}
+        self.agreement = Agreement(reading)
         self._lock = ForkSafeLock()
         self._opening: dict[int, ForkSafeLock] = {}
 
@@ -100,6 +103,11 @@ class Catalog:
 
     def place(self, file: int) -> str:
         return " + ".join(str(locations[file]) for locations in self.parts.values())
+
+    def places(self, file: int) -> dict[str, str]:
+        if len(self.parts) == 1:
+            return dict.fromkeys(self.parts, self.place(file))
+        return {label: str(locations[file]) for label, locations in self.parts.items()}
 
     def metadata(self, file: int) -> dict[str, Any]:
         return self.locations[file].metadata()
@@ -130,7 +138,7 @@ class Catalog:
         source, place = self.source(file), self.place(file)
         with errors_naming(place):
             layout = Layout(source, self.reading, strict=strict)
-            self._check_dims(layout)
+            self.agreement.check(layout, self.places(file), alone=len(self) == 1)
         if self.extents and self.extents[file] != (layout.rows, layout.frames):
             raise DataError(
                 f"{place}: the file has changed since the reader was built, and its number of samples with it. "
@@ -144,14 +152,20 @@ class Catalog:
             self._entries[file] = entry
         return entry
 
-    def _check_dims(self, layout: Layout) -> None:
-        for name, field in layout.fields.items():
-            dims = tuple(field.array.dims[axis] for axis in field.frame_axes)
-            usual = self._dims.setdefault(name, dims) if all(dims) else dims
-            if dims != usual and set(dims) == set(usual):
-                raise DataError(
-                    f"{name!r} has the dimensions {dims}, and in other files {usual}. Transpose it and write it again."
-                )
+    def before_reading(self, file: int, entry: CatalogEntry) -> None:
+        """Finish the comparison of a file with the first."""
+        if len(self) > 1 and any("coordinates" in field.array.attrs for field in entry.layout.fields.values()):
+            if file and not (first := self.entry(0)).was_read:
+                self.before_reading(0, first)
+            with errors_naming(entry):
+                self.agreement.check_grids(entry.layout, self.places(file))
+        entry.was_read = True
+
+    def lay_out_again(self) -> None:
+        """After a change to `reading`. No file is opened for it."""
+        for file, entry in self._entries.items():
+            with errors_naming(entry):
+                self._entries[file] = CatalogEntry(entry.place, Layout(entry.layout.source, self.reading), entry.stamps)
 
     def close(self) -> None:
         with self._lock:
@@ -206,10 +220,13 @@ class GroupCatalog(Catalog):
         return [locations[file].stamp() for locations in self._files.parts.values()]
 
     def _walk(self, file: int) -> _Walk:
-        stamps = self._stamps(file)
+        stamps, reading = self._stamps(file), self._files.reading
         with errors_naming(self._files.place(file)):
             source = self._files.source(file)
-            groups = split_groups(source, self._pattern, self._files.reading.named_fields)
+            groups = split_groups(source, self._pattern, reading.named_fields)
+            if reading.is_series:
+                order = in_order_of_time(list(groups), "Give the times in their names a fixed number of decimals.")
+                groups = {name: groups[name] for name in order}
         walk = self._walks[file] = _Walk(stamps, _watched_stamps(source), groups)
         return walk
 

@@ -102,20 +102,15 @@ class _Coordinates:
     """The short arrays that are named after their one dimension."""
 
     def __init__(self, layout: Layout) -> None:
-        self._arrays = layout.source.arrays | layout.contents.stored
+        self._coordinates = layout.coordinates
         self._values: dict[str, tuple[Any, ...]] = {}
 
     def of(self, name: str, dim: str, length: int) -> dict[str, tuple[Any, ...]]:
-        """The labels of a field's dimension, from its own group or the nearest above it."""
-        groups = name.split("/")[:-1]
-        for path in ("/".join([*groups[:depth], dim]) for depth in range(len(groups), -1, -1)):
-            array = self._arrays.get(path)
-            if array is None or array.dims != (dim,) or array.shape != (length,) or length > _MAX_LABELS:
-                continue
-            if path not in self._values and array.dtype.kind in "biufSUTO":
-                # A damaged coordinate is an error only for those who load it.
-                with suppress(Exception):
-                    values = array.load()
-                    self._values[path] = tuple(values.tolist() if array.dtype.kind in "biuf" else as_text(values))
-            return {dim: self._values[path]} if path in self._values else {}
-        return {}
+        if length > _MAX_LABELS or (path := self._coordinates.of(name, dim, length)) is None:
+            return {}
+        if path not in self._values and (array := self._coordinates.arrays[path]).dtype.kind in "biufSUTO":
+            # A damaged coordinate is an error only for those who load it.
+            with suppress(Exception):
+                values = array.load()
+                self._values[path] = tuple(values.tolist() if array.dtype.kind in "biuf" else as_text(values))
+        return {dim: self._values[path]} if path in self._values else {}

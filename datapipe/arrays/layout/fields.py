@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from datapipe.arrays.layout.coordinates import cell_bounds
 from datapipe.arrays.source import Array, MemoryArray, Source
 from datapipe.arrays.stored.cf import decoded
 from datapipe.arrays.stored.views import with_members
@@ -114,9 +115,11 @@ def locate_axis(arrays: Mapping[str, Array], axis: int | str, option: str) -> di
     name = axis if isinstance(axis, str) else None
     elsewhere: set[str | None] = set()
     if isinstance(axis, int):
+        bounds = cell_bounds(arrays)
         arrays = {key: array for key, array in arrays.items() if -array.ndim <= axis < array.ndim}
-        most = max((array.ndim for array in arrays.values()), default=0)
-        leaders = [array for array in arrays.values() if array.ndim == most]
+        data = [array for key, array in arrays.items() if key not in bounds]
+        most = max((array.ndim for array in data), default=0)
+        leaders = [array for array in data if array.ndim == most]
         if len(names := _leading_names(leaders, axis)) > 1:
             raise DataError(
                 f"{option}={axis} is ambiguous: that axis is {listing(sorted(map(str, names)))} in different fields. "
@@ -134,7 +137,7 @@ def locate_axis(arrays: Mapping[str, Array], axis: int | str, option: str) -> di
 
 
 def _leading_names(leaders: Sequence[Array], axis: int) -> set[str | None]:
-    # Bounds such as lat_bnds(lat, 2) can have as many axes as the data, and don't count.
+    # Bounds such as lat_bnds(lat, 2) don't count, even where no attribute says what they are.
     largest = max((math.prod(array.shape) for array in leaders), default=0)
     data = [array for array in leaders if array.shape[-1] != 2 or math.prod(array.shape) == largest]
     return {array.dims[axis] for array in data} - {None}

@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -13,18 +14,25 @@ from datapipe.base.schema import Schema
 from datapipe.storage.discovery import natural
 
 _FEW = 64
+_CASES = ("case", "run", "sample", "sim", "simulation", "traj", "trajectory", "episode", "example", "step", "frame")
 
 
 def split_groups(source: Source, pattern: str, wanted: Sequence[str] | None) -> dict[str, Source]:
-    """A source for each group that matches `pattern`, in natural order. Each also has what lies outside them."""
+    """A source for each group that matches `pattern`, in natural order. Each also has what lies outside them.
+
+    Where no group matches, each array that does is such a source, and is named "data" in it.
+    """
     levels = pattern.strip("/").split("/")
 
     def divide(path: str) -> tuple[str | None, str]:
-        *head, rest = path.split("/", len(levels))
+        *head, rest = (f"{path}/data" if path in lone else path).split("/", len(levels))
         inside = len(head) == len(levels) and all(map(fnmatch.fnmatchcase, head, levels))
         return ("/".join(head), rest) if inside else (None, path)
 
-    names = {divide(path)[0] for path in source.arrays} - {None}
+    lone: set[str] = set()
+    if not (names := {divide(path)[0] for path in source.arrays} - {None}):
+        lone = {path for path in (*source.arrays, *source.broken) if path.count("/") == len(levels) - 1}
+        names = {divide(path)[0] for path in lone} - {None}
     if not names:
         groups = listing(sorted({path.rpartition("/")[0] for path in source.arrays} - {""}), 8)
         raise DataError(f"no group that holds arrays matches sample_groups={pattern!r}. Groups: {groups}.")
@@ -60,7 +68,7 @@ def _of_use(members: dict[str, Any], wanted: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def refuse_numbered_groups(source: Source) -> None:
+def refuse_numbered_members(source: Source, place: str) -> None:
     """Read along axis 0, such a file would give samples that each hold one row of every case."""
     members: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
     for path in source.arrays:
@@ -75,3 +83,22 @@ def refuse_numbered_groups(source: Source) -> None:
                 f"it has {len(groups)} numbered groups with the same members. If each is a sample, pass "
                 f'sample_groups="{stem}*". Otherwise pass sample_axis=0, or sample_axis=None if the file is one sample.'
             )
+    _doubt_numbered_arrays(source, place)
+
+
+def _doubt_numbered_arrays(source: Source, place: str) -> None:
+    """Fields such as x1, x2 and x3 are numbered too, so only some names are sure to be those of cases."""
+    by_stem: defaultdict[str, list[int]] = defaultdict(list)
+    for path, array in source.arrays.items():
+        if array.ndim and not any(array.dims) and (match := re.fullmatch(r"(.*?)([0-9]+)", path)):
+            by_stem[match[1]].append(int(match[2]))
+    for stem, numbers in by_stem.items():
+        message = (
+            f'it has {len(numbers)} numbered arrays. If each is a sample, pass sample_groups="{stem}[0-9]*". Otherwise '
+            "pass sample_axis=0, or sample_axis=None if the file is one sample."
+        )
+        word = stem.rpartition("/")[2].strip("_-. ").lower()
+        if (len(numbers) > 2 and not word) or (len(numbers) > 1 and word in _CASES):
+            raise DataError(message)
+        if len(numbers) >= 8 and max(numbers) - min(numbers) < len(numbers):
+            warnings.warn(f"{place}: {message}", stacklevel=1)

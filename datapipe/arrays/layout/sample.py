@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from datapipe.arrays.layout.coordinates import Coordinates, base_name
 from datapipe.arrays.layout.fields import as_text, choose_fields, locate_axis
-from datapipe.arrays.source import Array, RaggedSource, Selection, Source
+from datapipe.arrays.layout.frames import Frame, time_axis
+from datapipe.arrays.source import Array, MemoryArray, RaggedSource, Selection, Source
+from datapipe.arrays.stored.widened import WidenedArray
 from datapipe.base.errors import DataError, choices, listing
 from datapipe.base.field_names import check_field, within
 from datapipe.base.limits import check_decoded_size
@@ -40,6 +43,17 @@ class ReadOptions:
     """Whether the format settles `sample_axis`, so that messages must not suggest another."""
     shares_files: bool = False
     """Whether many sources lie in one file, which is then worth mapping though each is read whole."""
+    labels: Sequence[str] = ()
+    """The keys of a dict of paths."""
+    on_mismatch: str = "error"
+    widened: dict[str, np.dtype] = field(default_factory=dict)
+    """The dtype of each field that the files store in several."""
+    timed_defaults: dict[str, np.dtype] = field(default_factory=dict)
+    """The fields in `defaults` that have a time axis where they are stored, and their dtype there."""
+
+    @property
+    def is_series(self) -> bool:
+        return self.window is not None and self.window.across_files
 
     @property
     def named_fields(self) -> list[str] | None:
@@ -127,14 +141,14 @@ class Layout:
         static = self._named(reading.static_fields, "static field", strict) | self.contents.constants
         varying = {name: array for name, array in arrays.items() if name not in static}
         sample_axes, self.rows = self._axes(varying, reading.sample_axis, "sample_axis", "samples")
-        time_axes, self.frames = dict[str, int](), 0
+        self.frames, self.is_one_frame = 0, False
+        for name in arrays.keys() & reading.widened.keys():
+            if arrays[name].dtype != reading.widened[name]:
+                arrays[name] = WidenedArray(arrays[name], dtype=reading.widened[name])
+        self.fields = {name: Field(array, sample_axes.get(name), None) for name, array in arrays.items()}
         if window := reading.window:
             constant = self._named(window.constant_fields, "constant field", strict)
-            timed = {name: array for name, array in varying.items() if name not in constant}
-            time_axes, self.frames = self._axes(timed, window.axis, "time_window's axis", "time steps")
-            if both := [name for name, axis in time_axes.items() if sample_axes.get(name) == axis]:
-                raise DataError(f"time and samples can't share an axis, as in {listing(both)}. As read, {reading}.")
-        self.fields = {name: Field(array, sample_axes.get(name), time_axes.get(name)) for name, array in arrays.items()}
+            self._add_time(window, {name: arrays[name] for name in varying if name not in constant})
         self.ragged = isinstance(source, RaggedSource)
         """Whether each row has a layout of its own, from `of_row`."""
         self.cuts: list[Cut] = []
@@ -147,6 +161,29 @@ class Layout:
         if not self.ragged:
             self._cut(reading.shares_files)
         self._text_axes = self._place_texts()
+
+    @functools.cached_property
+    def coordinates(self) -> Coordinates:
+        contents = self.contents
+        listed = {name: contents.numbers[name] for name in contents.constants}
+        return Coordinates(self.source.arrays | contents.stored | listed, self._reading.labels)
+
+    def _add_time(self, window: TimeWindow, timed: Mapping[str, Array]) -> None:
+        reading = self._reading
+        if (axis := time_axis(window, timed, self.source.arrays)) is None:
+            self.frames, self.is_one_frame = 1, True
+            for name, array in timed.items():
+                if array.dims != (base_name(name),):
+                    samples = self.fields[name].sample_axis
+                    self.fields[name] = Field(Frame(array), None if samples is None else samples + 1, 0)
+        else:
+            axes, self.frames = self._axes(timed, axis, "time_window's axis", "time steps")
+            if both := [name for name, axis in axes.items() if self.fields[name].sample_axis == axis]:
+                raise DataError(f"time and samples can't share an axis, as in {listing(both)}. As read, {reading}.")
+            self.fields |= {name: Field(timed[name], self.fields[name].sample_axis, axes[name]) for name in axes}
+        for name in self.contents.constants & reading.timed_defaults.keys():
+            frame = self.contents.numbers[name].load().astype(reading.timed_defaults[name])
+            self.fields[name] = Field(MemoryArray(np.broadcast_to(frame, (self.frames, *frame.shape))), None, 0)
 
     def of_row(self, row: int) -> "Layout":
         assert isinstance(self.source, RaggedSource)
@@ -295,10 +332,10 @@ class Layout:
         self.shapes = {name: item.shape for name, item in self.fields.items()}
         check_decoded_size(size, f"one sample (as read, {self._reading})")
 
-    @property
+    @functools.cached_property
     def signature(self) -> tuple[str, dict[str, tuple[int, ...]]]:
-        """Equal for files whose frames can be stacked."""
-        return self.kind, self.shapes
+        """Equal for files whose frames can be in one window, which cuts them all alike."""
+        return self.kind, {name: tuple(f.array.shape[axis] for axis in f.frame_axes) for name, f in self.fields.items()}
 
     @functools.cached_property
     def plain_rows(self) -> dict[str, Field] | None:

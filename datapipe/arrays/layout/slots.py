@@ -11,7 +11,7 @@ import numpy as np
 from datapipe.arrays.layout.catalog import Catalog, CatalogEntry, Stamps
 from datapipe.arrays.layout.index import FrameRuns, SampleIndex, StoredAt, WindowIndex
 from datapipe.arrays.layout.sample import Field
-from datapipe.base.errors import DataError
+from datapipe.base.errors import DataError, differences
 from datapipe.base.runs import places_by_run
 
 
@@ -22,7 +22,10 @@ class Entries(dict[Any, CatalogEntry]):
         self._catalog, self._stamps, self.has_one_file = catalog, stamps, len(catalog) == 1
 
     def __missing__(self, key: Any) -> CatalogEntry:
-        found = self[key[0]].of_row(key[1]) if type(key) is tuple else self._catalog.entry(key, stamps=self._stamps)
+        if type(key) is tuple:
+            found = self[key[0]].of_row(key[1])
+        elif not (found := self._catalog.entry(key, stamps=self._stamps)).was_read:
+            self._catalog.before_reading(key, found)
         self[key] = found
         return found
 
@@ -144,7 +147,8 @@ def _check_windows(samples: Slots, frames: Slots, runs: FrameRuns) -> None:
         return
     for entry, sample in zip(frames.entries, runs.samples.tolist(), strict=True):
         if entry.layout.signature != (first := samples.entries[sample]).layout.signature:
-            raise DataError(f"{entry}: a window joins it to {first}, whose fields differ in shape or dtype.")
+            shapes = differences(first.layout.signature[1], entry.layout.signature[1])
+            raise DataError(f"{entry}: a window joins it to {first}, whose fields differ in shape or dtype. {shapes}")
 
 
 @functools.lru_cache(maxsize=16)

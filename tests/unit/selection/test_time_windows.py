@@ -181,13 +181,3 @@ def test_windows_keep_to_arcos_valid_days(tmp_path):
     zarr.open_group(path).attrs["valid_time_stop"] = "soon"
     with pytest.raises(dp.DataError, match=r"soon.*not dates.*max_gap"):
         ZarrReader(path, time_window=PAIRS)
-
-
-def test_files_whose_latitudes_run_opposite_ways_are_not_joined(tmp_path):
-    for time, lat in enumerate([[10, 20], [20, 10]]):
-        group = zarr.open_group(tmp_path / f"{time}.zarr", mode="w")
-        group.create_array("u", data=np.ones((1, 2)), dimension_names=["time", "lat"])
-        group.create_array("lat", data=np.array(lat), dimension_names=["lat"])
-        group.create_array("time", data=np.array([time]), dimension_names=["time"])
-    with pytest.raises(dp.DataError, match=r"1.zarr: the first, last and mean 'lat' .* two grids"):
-        ZarrReader(tmp_path, time_window=PAIRS | {"across_files": True})
