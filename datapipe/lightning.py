@@ -1,15 +1,17 @@
 """A DataSpec as a Lightning DataModule, and checkpoints that resume at the very next batch."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+from tensordict import TensorDictBase
 
 from datapipe.base.errors import DataError
 from datapipe.base.optional import require
 from datapipe.loader.loader import DataLoader
-from datapipe.loader.trainers import trust_epochs
+from datapipe.loader.trainers import SavedEpoch, trust_epochs
 from datapipe.sources.indexed import Reader
 from datapipe.spec.build import Splits
 from datapipe.spec.data import DataSpec, open_splits
@@ -30,10 +32,19 @@ class ExactResume(pl.Callback):
 
     Lightning counts an epoch that `max_steps` or `should_stop` cut short as done, and under `max_steps` it runs one
     more batch in an epoch that was done. This corrects the counters as a checkpoint is loaded.
+
+    It also keeps the batch axis of TensorDicts, which a precision such as "64-true" would take away.
     """
 
+    _saved_epoch: SavedEpoch | None = None
     _saved_steps: list[int] | None = None
     """The samples in a step of all ranks, for each loader of a checkpoint from the middle of an epoch."""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # No hook sees a batch before it is converted, and a DataModule's hooks would displace the model's own.
+        plugin = trainer.precision_plugin
+        if type(plugin).convert_input is not pl.plugins.Precision.convert_input:
+            plugin.convert_input = functools.partial(_converted, plugin)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["datapipe_step_sizes"] = _step_sizes(trainer)
@@ -43,16 +54,18 @@ class ExactResume(pl.Callback):
             return
         epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
         closed = epochs["current"]["processed"] == epochs["current"]["ready"]
+        if epochs["current"]["started"] < epochs["current"]["ready"]:
+            # Saved as an epoch starts, when the count of batches is still that of the one before.
+            batches["current"], batches["is_last_batch"] = dict.fromkeys(batches["current"], 0), False
+            for counts in epochs.values():
+                counts["ready"] = counts["started"]
         midway = batches["current"]["ready"] and not batches["is_last_batch"]
         self._saved_steps = checkpoint.get("datapipe_step_sizes") if midway else None
-        if batches["is_last_batch"]:
-            for state in loop["state_dict"].get("combined_loader", ()):
-                if {"version", "position", "stop", "order"} <= state.keys():
-                    state["position"] = state["stop"]  # limit_train_batches ends an epoch before the loader does.
-            if closed:
-                batches["current"], batches["is_last_batch"] = dict.fromkeys(batches["current"], 0), False
-                for counts in epochs.values():
-                    counts["completed"] = counts["processed"]
+        self._saved_epoch = SavedEpoch(epochs["current"]["processed"] - closed, batches["is_last_batch"])
+        if closed and batches["is_last_batch"]:
+            batches["current"], batches["is_last_batch"] = dict.fromkeys(batches["current"], 0), False
+            for counts in epochs.values():
+                counts["completed"] = counts["processed"]
         elif closed and midway:
             for counts in epochs.values():
                 counts["processed"] = counts["completed"] = counts["ready"] - 1
@@ -65,8 +78,36 @@ class ExactResume(pl.Callback):
                 "counts steps, so it may cut this epoch short or miss its validation. Keep the product the same.",
                 stacklevel=2,
             )
+        epoch, self._saved_epoch = self._saved_epoch, None
         for loader in _training_loaders(trainer):
-            trust_epochs(loader.sampler)  # The Trainer's count is right, so the loader need not allow for it.
+            trust_epochs(loader.sampler, epoch)  # The Trainer's count is right, so the loader need not allow for it.
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if batch_idx == 0:
+            # Resumed from an epoch's last step, Lightning never counts the next as begun. Later checkpoints would lie.
+            progress = trainer.fit_loop.epoch_progress
+            for counts in (progress.current, progress.total):
+                counts.ready = counts.started = counts.processed + 1
+
+
+def _converted(plugin: Any, batch: Any) -> Any:
+    converted = type(plugin).convert_input(plugin, batch)
+    _copy_batch_sizes(batch, converted)
+    return converted
+
+
+def _copy_batch_sizes(old: Any, new: Any) -> None:
+    """Lightning rebuilds a TensorDict as it would any mapping, from the entries alone."""
+    if type(old) is not type(new):
+        return
+    if isinstance(old, Mapping):
+        for key, value in old.items():
+            _copy_batch_sizes(value, new.get(key, None))
+    elif isinstance(old, list | tuple):
+        for pair in zip(old, new, strict=False):
+            _copy_batch_sizes(*pair)
+    if isinstance(old, TensorDictBase):
+        new.batch_size = old.batch_size
 
 
 def _training_loaders(trainer: Any) -> list[DataLoader]:
@@ -164,7 +205,7 @@ class DataModule(pl.LightningDataModule):
         def attempt(batch: Any) -> None:
             module.train()
             with trainer.precision_plugin.train_step_context():
-                step(module, trainer.strategy.batch_to_device(batch))
+                step(module, trainer.strategy.batch_to_device(trainer.precision_plugin.convert_input(batch)))
 
         # The first loader to be asked for is usually that of the sanity check, where gradients are off.
         with torch.inference_mode(False), torch.enable_grad():

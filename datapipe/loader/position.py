@@ -39,6 +39,10 @@ class Position(NamedTuple):
     def after_load(self, cursor: Cursor) -> "Position":
         return Position(cursor, None if cursor.finished else cursor, restored=cursor, loads=self.loads + 1)
 
+    def forgetting(self) -> "Position":
+        """The restored place is of no more use, so that choosing any epoch starts it."""
+        return self._replace(restored=None)
+
     def with_epoch(self, start: Cursor) -> "Position":
         """The epoch that begins at `start` is chosen. It carries on from a restored place that lies in it."""
         restored = self.restored

@@ -1,7 +1,7 @@
 """`loader.sampler`, through which torch's training loops and Lightning announce each epoch."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from datapipe.loader.position import Position
 from datapipe.plan.base import Plan
@@ -11,14 +11,20 @@ from datapipe.plan.indexed import IndexedPlan
 class Resumable(Protocol):
     """As much of a loader as a trainer's announcements need."""
 
-    @property
-    def _position(self) -> Position: ...
+    _position: Position
 
     def set_epoch(self, epoch: int) -> None: ...
 
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class SavedEpoch(NamedTuple):
+    """The trainer's epoch in which a checkpoint was saved, and whether all its batches were done."""
+
+    number: int
+    ended: bool
 
 
 class TrainerEpochs:
@@ -33,9 +39,16 @@ class TrainerEpochs:
         self._loads: int | None = None
         """The `Position.loads` that the lag holds for."""
         self._resumed_at_end = False
+        self._saved: SavedEpoch | None = None
 
     def announce(self, loader: Resumable, epoch: int) -> None:
         position = loader._position
+        if self._saved and position.waiting and position.loads == self._loads:
+            # The shorter of two loaders is started again within an epoch, so that its own count runs ahead.
+            if epoch == self._saved.number:
+                epoch = position.waiting.epoch
+            elif self._saved.ended:
+                loader._position = position.forgetting()
         watching, self._resumed_at_end = self._resumed_at_end, False
         cut_short = position.batches == 1 and not position.cursor.finished
         if position.loads != self._loads:
@@ -49,12 +62,15 @@ class TrainerEpochs:
             self._settle(loader, self._lag + 1)
         loader.set_epoch(max(0, epoch - self._lag))
 
-    def trust(self, loader: Resumable) -> None:
+    def trust(self, loader: Resumable, saved: SavedEpoch | None) -> None:
+        if saved and saved.ended and (waiting := loader._position.waiting):
+            # The trainer may end an epoch before the loader does.
+            loader._position = loader._position.after_load(waiting.at_end())
         self._resumed_at_end = False
-        self._settle(loader, 0)
+        self._settle(loader, 0, saved)
 
-    def _settle(self, loader: Resumable, lag: int) -> None:
-        self._lag, self._loads = lag, loader._position.loads
+    def _settle(self, loader: Resumable, lag: int, saved: SavedEpoch | None = None) -> None:
+        self._lag, self._loads, self._saved = lag, loader._position.loads, saved
 
 
 class LoaderSampler:
@@ -73,8 +89,8 @@ class LoaderSampler:
         """As `loader.set_epoch`, but it allows for a trainer whose count has run ahead of a restored position."""
         self.__epochs.announce(self.__loader, epoch)
 
-    def _trust_epochs(self) -> None:
-        self.__epochs.trust(self.__loader)
+    def _trust_epochs(self, saved: SavedEpoch | None) -> None:
+        self.__epochs.trust(self.__loader, saved)
 
     def __indexed(self) -> IndexedPlan:
         if not isinstance(plan := self.__plan(), IndexedPlan):
@@ -115,7 +131,10 @@ def _is_own(name: str) -> bool:
     return name.startswith(("__", "_LoaderSampler__"))
 
 
-def trust_epochs(sampler: Any) -> None:
-    """Take the epochs announced to this `loader.sampler` as they are, until the loader is given another state."""
+def trust_epochs(sampler: Any, saved: SavedEpoch | None = None) -> None:
+    """Take the epochs announced to this `loader.sampler` as they are, until the loader is given another state.
+
+    Its restored position then belongs to the `saved` epoch, whichever the loader itself had reached.
+    """
     if isinstance(sampler, LoaderSampler):  # A subclass of the loader may have a sampler of its own.
-        sampler._trust_epochs()
+        sampler._trust_epochs(saved)

@@ -46,6 +46,9 @@ class SaveEverywhere(pl.Callback):
     def save(self, trainer, hook):
         trainer.save_checkpoint(self.folder / f"{hook}-{trainer.global_step}.ckpt")
 
+    def on_train_epoch_start(self, trainer, *_):
+        self.save(trainer, "start")
+
     def on_train_batch_end(self, trainer, *_):
         self.save(trainer, "batch")
 
@@ -64,9 +67,9 @@ def bare(size=12):
     return dp.DataLoader(Counting(size), 4, shuffle=True)
 
 
-def fit(data, checkpoint=None, **options):
+def fit(data, checkpoint=None, kind=Recorder, **options):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer, model = pl.Trainer(accelerator="cpu", **quiet | {"num_sanity_val_steps": 0} | options), Recorder()
+    trainer, model = pl.Trainer(accelerator="cpu", **quiet | {"num_sanity_val_steps": 0} | options), kind()
     trainer.fit(model, data, ckpt_path=checkpoint, weights_only=True)
     return trainer, model
 

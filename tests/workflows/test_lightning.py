@@ -14,8 +14,9 @@ import torch
 pytest.importorskip("lightning")
 
 import lightning_job
-from lightning_job import SaveEverywhere, bare, fit, holding, module
-from toys import Counting
+from lightning.pytorch.utilities import CombinedLoader
+from lightning_job import Recorder, SaveEverywhere, bare, fit, holding, module
+from toys import Counting, Listed
 
 import datapipe as dp
 from datapipe.lightning import DataModule, ExactResume
@@ -95,6 +96,97 @@ def test_every_checkpoint_of_shortened_epochs_resumes(tmp_path, loader, options)
     for saved in sorted(tmp_path.glob("*-[123].ckpt")):
         resumed = fit(module(**loader), saved, max_epochs=3, **options)[1]
         assert resumed.seen == model.seen[int(saved.stem[-1]) :], saved.name
+
+
+class Several(Recorder):
+    def training_step(self, batches, index):
+        self.seen.append([self.current_epoch, *(None if one is None else one["draw"].tolist() for one in batches)])
+        return self.layer(torch.ones(1)).sum()
+
+
+@pytest.mark.parametrize(
+    ("mode", "sizes", "options"),
+    [
+        ("max_size_cycle", (12, 8), {}),
+        ("max_size_cycle", (4, 12, 7), {}),
+        ("max_size_cycle", (12, 9), {"steps_per_epoch": 2}),
+        ("max_size", (12, 4), {}),
+        ("min_size", (20, 12), {}),
+    ],
+)
+def test_training_loaders_of_different_lengths_resume_from_every_checkpoint(tmp_path, mode, sizes, options):
+    def run(saved=None, *others, **end):
+        loaders = [
+            dp.DataLoader(Counting(size), 4, shuffle=True, **options if n else {}) for n, size in enumerate(sizes)
+        ]
+        return fit(CombinedLoader(loaders, mode), saved, Several, callbacks=[ExactResume(), *others], **end)
+
+    wanted = run(None, SaveEverywhere(tmp_path), max_epochs=3)[1].seen
+    run(max_steps=5)[0].save_checkpoint(tmp_path / "stopped-5.ckpt")
+    for saved in sorted(tmp_path.glob("*-[2345].ckpt")):
+        assert run(saved, max_epochs=3)[1].seen == wanted[int(saved.stem[-1]) :], saved.name
+
+
+@pytest.mark.parametrize("first", ["batch-3", "start-3"])
+def test_a_resumed_runs_own_checkpoints_resume(unbroken, tmp_path, first):
+    model, folder = unbroken[module]
+    assert (
+        fit(module(), folder / f"{first}.ckpt", max_epochs=3, callbacks=SaveEverywhere(tmp_path))[1].seen
+        == model.seen[3:]
+    )
+    for second in ("batch-4", "batch-6", "epoch-6"):
+        assert fit(module(), tmp_path / f"{second}.ckpt", max_epochs=3)[1].seen == model.seen[int(second[-1]) :]
+
+
+class Keeper(Recorder):
+    """Keeps each batch as its own hook and its steps get it."""
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        self.validated.append(batch)
+        return batch
+
+    def training_step(self, batch, index):
+        self.seen.append(batch)
+        return self.layer.weight.sum()
+
+    validation_step = test_step = training_step
+
+
+def layout(batch):
+    data = batch[0] if isinstance(batch, tuple) else batch
+    return data.batch_size, {name: value.shape for name, value in data.items(include_nested=True)}
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype", "options"),
+    [
+        ("64-true", torch.float64, {}),
+        ("bf16-true", torch.bfloat16, {"collate_metadata": True}),
+        ("16-true", torch.float16, {"collate_fn": dp.PadCollator()}),
+        ("64-true", torch.float64, {"collate_fn": dp.ConcatCollator()}),
+    ],
+)
+@pytest.mark.parametrize("kind", ["module", "bare with callback"])
+def test_a_true_precision_changes_the_dtype_and_keeps_the_batch_axis(kind, precision, dtype, options):
+    rows = [2, 3] if "collate_fn" in options else [2, 2]
+    reader = Listed([{"id": np.array(n), "wall": {"p": np.ones(n, np.float32)}} for n in rows], [{"name": "a"}] * 2)
+    data = loader = dp.DataLoader(reader, 2, mask_key="mask", **options)
+    if kind == "module":
+        data = DataModule(dp.DataSpec(reader, val_source=reader, loader=options), {"batch_size": 2})
+    model = fit(data, None, Keeper, max_epochs=1, precision=precision, callbacks=callbacks(kind))[1]
+    assert len(model.seen) == len(model.validated) == (2 if kind == "module" else 1)
+    for batch in model.seen + model.validated:
+        assert layout(batch) == layout(next(iter(loader)))
+        assert (batch[0] if isinstance(batch, tuple) else batch)["wall", "p"].dtype == dtype
+
+
+def test_the_search_for_a_batch_size_gives_batches_the_trainers_precision():
+    def step(model, batch):
+        model.layer(batch["draw"][:, None]).sum().backward()
+
+    data = DataModule(dp.DataSpec(Counting()), dp.TrainingSpec("auto", max_batch_size=4), step=step)
+    fit(data, None, Keeper, max_steps=1, precision="bf16-true")
+    assert data.batch_size == 4
 
 
 def test_a_loader_with_a_sampler_gets_its_epochs_and_resumes(tmp_path):
