@@ -1,5 +1,6 @@
 """The loader: it joins a dataset, a plan and a backend, and owns the epoch and the saved position."""
 
+import functools
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from time import perf_counter
@@ -8,11 +9,12 @@ from typing import Any, Self
 from datapipe.backends import Backend
 from datapipe.backends.choice import choose_backend, choose_workers
 from datapipe.base.errors import DataError
-from datapipe.base.options import check_names, integer, plain
+from datapipe.base.options import integer, plain
 from datapipe.base.ranks import joined_ranks, resolve_rank
-from datapipe.loader.options import OPTION_NAMES, LoaderOptions
+from datapipe.loader.options import LoaderOptions, check_option_names
 from datapipe.loader.position import Position
 from datapipe.loader.trainers import LoaderSampler, TrainerEpochs
+from datapipe.pipeline.composition import split_records
 from datapipe.pipeline.dataset import Dataset
 from datapipe.pipeline.delivery import DeviceStage, LoaderStats, check_keys
 from datapipe.pipeline.job import Job
@@ -51,6 +53,7 @@ class DataLoader:
         timeout: The most seconds to wait for a batch.
         memory_budget: Bytes, or a size such as "2GB", for prefetched batches, read-ahead and caches together. The
             default is a quarter of the memory that this rank may use. A batch that is larger loads one at a time.
+        **unknown: Refused. For an option of torch's DataLoader, the error says what takes its place.
     """
 
     batch_sampler = None  # Lightning expects one wherever there is a `sampler`.
@@ -77,8 +80,15 @@ class DataLoader:
         max_failures: int = 100,
         timeout: float | None = None,
         memory_budget: int | str | None = None,
+        **unknown: Any,
     ) -> None:
+        check_option_names("DataLoader", unknown)
         options = self._options = LoaderOptions.among(locals())
+        if options.on_error == "raise" and options.max_failures not in (0, LoaderOptions.max_failures):
+            warnings.warn(
+                f'max_failures={max_failures} has no effect: the first failure is an error. Pass on_error="replace".',
+                stacklevel=2,
+            )
         self.dataset, self.batch_size, self.seed = Dataset._of(dataset), options.batch_size, options.seed
         reader, replacing = self.dataset.reader, options.on_error == "replace"
         needs_indices = replacing or options.sampler is not None or isinstance(options.shuffle, Order)
@@ -196,6 +206,7 @@ class DataLoader:
         self._job.budget.govern_caches()
         open_ended = isinstance(plan, StreamPlan) and plan.batching.steps_per_epoch is None
         run = self._run = self._device_stage.deliver(self.backend.run(plan.tasks(start)), find_last=open_ended)
+        loaded = None
         try:
             for loaded, done in run:
                 reached = start.at_end() if done is None else plan.advance(start, done)
@@ -208,6 +219,8 @@ class DataLoader:
                         "This iteration was ended by a newer one, by load_state_dict or by close. A loader runs one "
                         "iteration at a time: build a second loader for a second loop."
                     )
+            if loaded is None and isinstance(plan, StreamPlan) and not start.position:
+                raise plan.empty_epoch(start.epoch)
             self._position = self._position.exhausted()
         finally:
             if self._run is run:
@@ -243,7 +256,7 @@ class DataLoader:
 
 def plain_copy(loader: DataLoader, /, **changes: Any) -> DataLoader:
     """As `loader.replace`, but without what a subclass adds. It is for measuring, which must set its own epochs."""
-    check_names("DataLoader.replace", changes, OPTION_NAMES)
+    check_option_names("DataLoader.replace", changes)
     fresh = DataLoader(loader.dataset, **vars(loader._options) | changes)
     fresh._borrows_files = True
     return fresh
@@ -259,4 +272,11 @@ def _indexed_plan(reader: Reader, batching: Batching, options: LoaderOptions, ba
     else:
         order = shuffle
     order = backend.order(order, explicit=shuffle is not True)
-    return IndexedPlan(batching, Extent(len(reader), reader._block_sizes), order, adaptable=shuffle is True)
+    return IndexedPlan(
+        batching,
+        Extent(len(reader), reader._block_sizes),
+        order,
+        adaptable=shuffle is True,
+        replacing=options.on_error == "replace",
+        splits=functools.partial(split_records, reader),
+    )

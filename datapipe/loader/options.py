@@ -1,7 +1,7 @@
 """A loader's options, and every check of them that needs no data."""
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
@@ -9,11 +9,21 @@ from datapipe.backends import Backend
 from datapipe.backends.choice import checked_backend
 from datapipe.base.batch import Stage
 from datapipe.base.errors import DataError
-from datapipe.base.options import byte_count, flag, integer, one_of
+from datapipe.base.options import byte_count, check_names, flag, integer, one_of
 from datapipe.pipeline.ragged import ConcatCollator, PadCollator
-from datapipe.plan.order import Order, as_order, check_sampler
+from datapipe.plan.order import BATCH_SAMPLER_ADVICE, Order, as_order, check_sampler
 
 _TRAINING = {"training": True}
+_IN_PLACE_OF_TORCHS = {
+    "batch_sampler": BATCH_SAMPLER_ADVICE,
+    "generator": "Pass seed, which decides the order and every draw.",
+    "in_order": "Batches always come in order, so leave it out.",
+    "multiprocessing_context": 'Pass backend=TorchLoader(start_method="spawn"), or another method.',
+    "persistent_workers": "Workers stay between epochs, unless backend=TorchLoader(persistent_workers=False).",
+    "pin_memory": 'Give it to the Dataset. Dataset(..., device="cuda") pins and copies by itself.',
+    "pin_memory_device": "Give the Dataset a device.",
+    "worker_init_fn": "Each sample's draws are seeded already, and a reader should open its files on first use.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +93,12 @@ class LoaderOptions:
 
 OPTION_NAMES = tuple(option.name for option in fields(LoaderOptions))
 TRAINING_OPTIONS = tuple(option.name for option in fields(LoaderOptions) if option.metadata.get("training"))
+
+
+def check_option_names(owner: str, given: Collection[str]) -> None:
+    if torchs := [f"{name}: {_IN_PLACE_OF_TORCHS[name]}" for name in given if name in _IN_PLACE_OF_TORCHS]:
+        raise DataError(f"{owner} does not take all options of torch's DataLoader. {' '.join(torchs)}")
+    check_names(owner, given, OPTION_NAMES)
 
 
 def _integer_or_none(name: str, value: Any, minimum: int) -> int | None:

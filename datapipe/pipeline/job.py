@@ -152,8 +152,8 @@ class Job:
     def _naming(self, batch: Batch) -> str:
         indices = batch.keys.indices.tolist()
         indices = indices if batch.at_fault is None else [indices[batch.at_fault]]
-        origins = dict.fromkeys(map(self.reader._origin_of, indices))
-        return f"sample{'s' * (len(indices) > 1)} {listing(indices, 8)} from {listing(origins, 4)}"
+        labels, origins = map(self.reader._label_of, indices), dict.fromkeys(map(self.reader._origin_of, indices))
+        return f"sample{'s' * (len(indices) > 1)} {listing(labels, 8)} from {listing(origins, 4)}"
 
     def release(self) -> None:
         for stage in self.stages:

@@ -12,6 +12,7 @@ from datapipe.base.rng import BatchKeys
 from datapipe.base.runs import offsets_of, places_by_run, runs_holding
 from datapipe.base.schema import Schema, mixed
 from datapipe.pipeline.dataset import Dataset
+from datapipe.sources.base import BaseReader
 from datapipe.sources.indexed import Reader, Route
 from datapipe.sources.routing import RoutingReader
 from datapipe.transforms.chain import Chain
@@ -23,7 +24,7 @@ class MultiDataset(Dataset):
     `metadata["dataset_index"]` says which dataset a sample is from, and `metadata["index"]` is its number there.
 
     Args:
-        *datasets: Datasets, readers or paths.
+        *datasets: Datasets, readers or paths, or one list of them. A list of only paths is the files of one dataset.
         transforms: Run on every sample, after its own dataset's.
         batch_transforms: As for `Dataset`. A batch mixes the datasets, so they can have none of their own.
         device: As for `Dataset`. The default is the datasets' own.
@@ -38,6 +39,8 @@ class MultiDataset(Dataset):
         device: str | int | torch.device | None = None,
         pin_memory: bool | None = None,
     ) -> None:
+        if len(datasets) == 1 and _lists_datasets(datasets[0]):
+            datasets = tuple(datasets[0])
         if not datasets:
             raise DataError("MultiDataset needs at least one dataset.")
         self.datasets = [Dataset._of(dataset) for dataset in datasets]
@@ -56,7 +59,7 @@ class MultiDataset(Dataset):
         if pin_memory is None and any(dataset.pin_memory for dataset in self.datasets):
             pin_memory = True
         super().__init__(
-            _Concatenation(self.datasets),
+            Concatenation(self.datasets),
             transforms=transforms,
             batch_transforms=batch_transforms,
             device=next(iter(devices), None) if device is None else device,
@@ -72,9 +75,17 @@ class MultiDataset(Dataset):
         return np.repeat(given / np.maximum(sizes, 1), sizes)
 
 
-class _Concatenation(RoutingReader):
+def _lists_datasets(given: Any) -> bool:
+    kinds = (Dataset, BaseReader, torch.utils.data.Dataset)
+    return isinstance(given, list | tuple) and any(issubclass(kind, kinds) for kind in set(map(type, given)))
+
+
+class Concatenation(RoutingReader):
+    """The reader of a `MultiDataset`."""
+
     def __init__(self, datasets: Sequence[Dataset]) -> None:
-        super().__init__([dataset._indexed for dataset in datasets])
+        self.readers = [dataset._indexed for dataset in datasets]
+        super().__init__(self.readers)
         self._transforms = [list(dataset.transforms) for dataset in datasets]
         self._chains = [dataset._chains()[0] for dataset in datasets]
         self._offsets = offsets_of([len(member) for member in self._members])

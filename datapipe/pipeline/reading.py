@@ -10,9 +10,11 @@ from datapipe.base.batch import Batch, Part, Stage, shared_buffer
 from datapipe.base.columns import Stacked
 from datapipe.base.errors import describe
 from datapipe.base.rng import BatchKeys, CarriedGlobals, SampleKey, seed_globals
+from datapipe.pipeline.composition import member_holding
 from datapipe.pipeline.fetching import BatchBytes, Fetcher
 from datapipe.pipeline.read_ahead import FetchedTask
 from datapipe.pipeline.replay import StreamReplay
+from datapipe.plan.substitutes import substitutes
 from datapipe.sources.base import Metadata
 from datapipe.sources.indexed import Reader, Route
 from datapipe.sources.request import ColumnRequest, Shared
@@ -20,7 +22,6 @@ from datapipe.sources.stream import StreamReader
 from datapipe.storage.fetching import Fetched, serving
 
 _log = logging.getLogger("datapipe")
-_SUBSTITUTES_TRIED = 64
 
 
 class Read(Stage):
@@ -128,12 +129,13 @@ class Read(Stage):
 
     def _substitute(self, batch: Batch, place: int, error: Exception, seeds: bool) -> tuple[Route, Metadata]:
         """Add a sample that stands in for the one at `place`, or raise that one's error."""
-        key, size = batch.keys[place], len(self.reader)
-        failure = self.reader._sample_failure(key.sample, error)
-        for tried in range(_SUBSTITUTES_TRIED if self.replace and size > 1 else 0):
-            bits = key.bits(f"substitute {tried}")
-            other = key._replace(sample=(key.sample + 1 + bits % (size - 1)) % size, occurrence=bits >> 1)
-            (route,) = self.reader._routes(BatchKeys.of([other]))
+        reader, key = self.reader, batch.keys[place]
+        failure = reader._sample_failure(key.sample, error)
+        if not self.replace:
+            raise failure from error
+        member, used = member_holding(reader, key.sample), batch.task.used[place] if batch.task.used else None
+        for other in substitutes(key, len(reader), member, used):
+            (route,) = reader._routes(BatchKeys.of([other]))
             if seeds and route.pending and not batch.carried:
                 batch.carried = [CarriedGlobals(key.bits("globals reader")) for key in batch.keys]
             try:
@@ -141,10 +143,13 @@ class Read(Stage):
             except Exception:
                 continue
             batch.parts.append(Part(np.array([place]) if len(batch) > 1 else None, None, [data], route.pending))
-            batch.failures.append(f"{failure} Sample {other.sample} takes its place.")
-            return route, metadata | {"replaced": True, "replaced_index": key.sample, "error": str(failure)}
-        if self.replace:
-            failure.args = (f"{failure} No readable sample was found to take its place.",)
+            batch.failures.append(f"{failure} Sample {reader._label_of(other.sample)} takes its place.")
+            marks = {"replaced": True, "replaced_index": reader._number_of(key.sample), "error": str(failure)}
+            return route, metadata | marks
+        limits = [" in its member of the mix"] * (len(member) < len(reader)) + [
+            " among those that the order uses"
+        ] * bool(used)
+        failure.args = (f"{failure} No readable sample was found to take its place{','.join(limits)}.",)
         raise failure from error
 
 

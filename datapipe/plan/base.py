@@ -1,12 +1,13 @@
 """The plan: which samples, with which random keys, a rank loads at each step. It does no I/O."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from datapipe.base.errors import DataError, differences
 from datapipe.base.rng import BatchKeys
+from datapipe.plan.substitutes import UsedSamples
 
 STATE_VERSION = 1
 
@@ -33,6 +34,8 @@ class Task(NamedTuple):
     padding: int = 0
     number: int = 0
     """For a job that writes each batch to a file of its own: which one."""
+    used: Sequence[UsedSamples | None] = ()
+    """For each sample, the ones that its substitute may come from. None, or no entries, stands for all."""
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import functools
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from datapipe.base.errors import DataError
 from datapipe.base.rng import BatchKeys
 from datapipe.plan.base import Batching, Cursor, Plan, Task
 from datapipe.plan.order import Extent, Lookup, Order, SamplerOrder, Shuffle, WindowShuffle, checksum
+from datapipe.plan.split_records import SplitRecord, check_splits
+from datapipe.plan.substitutes import UsedSamples
 
 _PLANNED_AT_ONCE = 1 << 14
 
@@ -20,12 +23,26 @@ _PLANNED_AT_ONCE = 1 << 14
 class IndexedPlan(Plan):
     """Positions number the samples of the global order, and rank r takes those with `position % world_size == r`.
 
-    An epoch is one pass, or with `steps_per_epoch` the next slice of an endless series of passes. An `adaptable`
-    order is one that the user left open with `shuffle=True`, so that a saved state may settle it.
+    An epoch is one pass, or with `steps_per_epoch` the next slice of an endless series of passes.
+
+    Args:
+        adaptable: The user left the order open with `shuffle=True`, so that a saved state may settle it.
+        replacing: Tasks say which samples may stand in for unreadable ones.
+        splits: Gives the data's splits. It is called once, when a state is first saved or loaded.
     """
 
-    def __init__(self, batching: Batching, extent: Extent, order: Order, *, adaptable: bool = False) -> None:
+    def __init__(
+        self,
+        batching: Batching,
+        extent: Extent,
+        order: Order,
+        *,
+        adaptable: bool = False,
+        replacing: bool = False,
+        splits: Callable[[], list[SplitRecord]] = list,
+    ) -> None:
         super().__init__(batching)
+        self._replacing, self._find_splits = replacing, splits
         self.extent, self._given, self._adaptable = extent, order, adaptable
         self.order = order
         if isinstance(order, WindowShuffle) and order.lanes is None:
@@ -34,7 +51,7 @@ class IndexedPlan(Plan):
         self._stride = batching.batch_size * batching.world_size
         self._endless = batching.steps_per_epoch is not None
         self._origin = (0, 0)  # An epoch and its first position. Resuming with another batch size moves it.
-        self._lookups: dict[int, Lookup] = {}
+        self._lookups: dict[int, tuple[Lookup, UsedSamples | None]] = {}
         if not self.pass_length:
             raise DataError("There are no samples to load. Check the path, the split and the sampler.")
         if not len(self):
@@ -72,12 +89,12 @@ class IndexedPlan(Plan):
         span = max(1, _PLANNED_AT_ONCE // size) * self._stride
         for first in range(cursor.position, stop, span):
             positions = np.arange(first + (rank - first) % ranks, min(first + span, stop), ranks)
-            indices, occurrences = self._samples(cursor.epoch, positions)
+            indices, occurrences, used = self._samples(cursor.epoch, positions)
             padded = bool(positions[-1] >= cursor.stop)
             for low in range(0, len(positions), size):
                 high = low + size
                 keys = BatchKeys(self.batching.seed, cursor.epoch, indices[low:high], occurrences[low:high])
-                yield Task(keys, int(padded and high >= len(positions)))
+                yield Task(keys, int(padded and high >= len(positions)), 0, used[low:high])
 
     def pass_indices(self, epoch: int) -> Iterator[int]:
         """The samples of all ranks in the pass in which `epoch` starts."""
@@ -87,26 +104,36 @@ class IndexedPlan(Plan):
         for first in range(0, self.pass_length, _PLANNED_AT_ONCE):
             yield from lookup(np.arange(first, min(first + _PLANNED_AT_ONCE, self.pass_length)))[0].tolist()
 
-    def _samples(self, epoch: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _samples(self, epoch: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[UsedSamples | None]]:
         passes, within = np.divmod(positions, self.pass_length)
         if not self._endless:
-            return self._lookup(epoch)(within)
+            lookup, used = self._lookup(epoch)
+            return *lookup(within), [] if used is None else [used] * len(positions)
         indices, occurrences = np.empty_like(positions), np.empty_like(positions)
+        each: list[UsedSamples | None] = []
         for number in np.unique(passes).tolist():
             run = slice(*np.searchsorted(passes, [number, number + 1]))
-            indices[run], occurrences[run] = self._lookup(number)(within[run])
-        return indices, occurrences + passes * self.pass_length
+            lookup, used = self._lookup(number)
+            indices[run], occurrences[run] = lookup(within[run])
+            each += [used] * (run.stop - run.start)
+        return indices, occurrences + passes * self.pass_length, each if any(each) else []
 
-    def _lookup(self, number: int) -> Lookup:
+    def _lookup(self, number: int) -> tuple[Lookup, UsedSamples | None]:
         if number not in self._lookups:
-            self._lookups = {number: self.order.lookup(self.extent, self.batching.seed, number)}
+            which = self.extent, self.batching.seed, number
+            self._lookups = {number: (self.order.lookup(*which), self.order.used(*which) if self._replacing else None)}
         return self._lookups[number]
 
     def identity(self) -> dict[str, Any]:
         return {"size": self.extent.size, "order": self.order.state(self.extent), "endless": self._endless}
 
     def save(self, cursor: Cursor) -> dict[str, Any]:
-        return super().save(cursor) | self._sampler_check(cursor)
+        splits = {"splits": copy.deepcopy(self._splits)} if self._splits else {}
+        return super().save(cursor) | self._sampler_check(cursor) | splits
+
+    @functools.cached_property
+    def _splits(self) -> list[SplitRecord]:
+        return self._find_splits()
 
     def _sampler_check(self, cursor: Cursor) -> dict[str, str]:
         """A sampler is replayed on trust, so a state in mid-pass records which indices it gave."""
@@ -143,6 +170,8 @@ class IndexedPlan(Plan):
             raise DataError(
                 f"The loader state is damaged: its epoch has {cursor.stop} samples, not {self.pass_length}."
             )
+        if "splits" in state:
+            check_splits(state["splits"], self._splits)
         for name, ours in self._sampler_check(cursor).items():
             if state.get(name) != ours:
                 raise DataError(

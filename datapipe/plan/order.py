@@ -1,5 +1,6 @@
 """Orders: which sample stands at each position of a pass over the data."""
 
+import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence, Sized
@@ -13,9 +14,13 @@ from datapipe.base.errors import DataError
 from datapipe.base.options import integer, plain, settings
 from datapipe.base.rng import SampleKey, globals_restored, hashed, seed_globals
 from datapipe.plan.permutation import permute
+from datapipe.plan.substitutes import UsedSamples
 
 Lookup = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 """Maps positions in a pass to sample indices, and to numbers that tell repeats of one sample apart."""
+BATCH_SAMPLER_ADVICE = (
+    "The loader makes the batches itself: pass a sampler of single indices, batch_size and drop_last."
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,11 @@ class Extent:
 
 
 def checksum(values: np.ndarray) -> str:
-    return hashlib.blake2b(values.astype(values.dtype.newbyteorder("<")).tobytes(), digest_size=8).hexdigest()
+    return hashlib.blake2b(np.ascontiguousarray(values, values.dtype.newbyteorder("<")).data, digest_size=8).hexdigest()
+
+
+def _unless_all(increasing: np.ndarray, size: int) -> UsedSamples | None:
+    return None if len(increasing) == size else UsedSamples(increasing)
 
 
 class Order(ABC):
@@ -38,6 +47,10 @@ class Order(ABC):
     @abstractmethod
     def lookup(self, extent: Extent, seed: int, number: int) -> Lookup:
         """The order of pass `number`."""
+
+    def used(self, extent: Extent, seed: int, number: int) -> UsedSamples | None:
+        """The samples that pass `number` draws from, or None for all."""
+        return None
 
     @abstractmethod
     def state(self, extent: Extent) -> dict[str, Any]:
@@ -151,6 +164,13 @@ class Weighted(Order):
 
         return look_up
 
+    def used(self, extent: Extent, seed: int, number: int) -> UsedSamples | None:
+        return self._with_weight
+
+    @functools.cached_property
+    def _with_weight(self) -> UsedSamples | None:
+        return _unless_all(np.flatnonzero(self.weights), len(self.weights))
+
     def state(self, extent: Extent) -> dict[str, Any]:
         return {"kind": "weighted", "weights": self._checksum, "length": self.length(extent)}
 
@@ -161,6 +181,10 @@ def check_sampler(sampler: Any) -> None:
             "A DistributedSampler would shard the data twice: the loader already gives each rank its share. "
             "Remove it and pass shuffle=True."
         )
+    if isinstance(sampler, Order):
+        raise DataError(f"{type(sampler).__name__} is an order, not a sampler. Pass it as shuffle.")
+    if isinstance(sampler, torch.utils.data.BatchSampler):
+        raise DataError(f"sampler is a BatchSampler. {BATCH_SAMPLER_ADVICE}")
     if not isinstance(sampler, Sized):
         raise DataError("sampler must have a length. Make a list of it, or use steps_per_epoch for endless data.")
 
@@ -178,7 +202,10 @@ class SamplerOrder(Order):
 
     def indices(self, extent: Extent, seed: int, number: int) -> np.ndarray:
         if self._last is None or self._last[0] != number:
-            drawn = np.asarray(self._draw(SampleKey(seed, number, 0), number))
+            items = self._draw(SampleKey(seed, number, 0), number)
+            if items and np.ndim(items[0]):
+                raise DataError(f"sampler must yield integers, one at a time, not batches. {BATCH_SAMPLER_ADVICE}")
+            drawn = np.asarray(items)
             if drawn.shape != (self._length,) or drawn.dtype.kind not in "iu":
                 raise DataError(
                     f"sampler must yield {self._length} integers, one at a time, in every epoch, as its length said."
@@ -212,6 +239,15 @@ class SamplerOrder(Order):
         occurrences[by_index] = np.arange(len(ranked)) - np.searchsorted(ranked, ranked)
         return lambda positions: (indices[positions], occurrences[positions])
 
+    def used(self, extent: Extent, seed: int, number: int) -> UsedSamples | None:
+        # These two may miss a sample by chance. Of any other, only what it yields is known not to be held out.
+        if type(self.sampler) is torch.utils.data.WeightedRandomSampler:
+            return _unless_all(np.flatnonzero(self.sampler.weights.numpy(force=True)[: extent.size]), extent.size)
+        if type(self.sampler) is torch.utils.data.RandomSampler:
+            count = len(self.sampler.data_source)
+            return UsedSamples(np.arange(count)) if count < extent.size else None
+        return _unless_all(np.unique(self.indices(extent, seed, number)), extent.size)
+
     def state(self, extent: Extent) -> dict[str, Any]:
         return {"kind": "sampler", "length": self._length}
 
@@ -222,6 +258,9 @@ def as_order(shuffle: Any) -> Order:
         return shuffle
     given = plain(shuffle)
     if not isinstance(given, dict):
-        raise DataError(f"shuffle must be a bool, Shuffle(), WindowShuffle(...) or Weighted(...), not {shuffle!r}.")
+        advice = " Pass it as sampler." if isinstance(shuffle, torch.utils.data.Sampler) else ""
+        raise DataError(
+            f"shuffle must be a bool, Shuffle(), WindowShuffle(...) or Weighted(...), not {shuffle!r}.{advice}"
+        )
     kind: type[Order] = Weighted if "weights" in given else WindowShuffle if given else Shuffle
     return settings(kind, given, "shuffle")

@@ -60,6 +60,22 @@ class StreamPlan(Plan):
         position = max(cursor.position, cursor.position - cursor.position % self.workers + tasks)
         return cursor._replace(position=min(position, cursor.stop))
 
+    def empty_epoch(self, epoch: int) -> DataError:
+        """The error for a whole epoch that gave no batch."""
+        size = self.batching.batch_size
+        if not self.batching.drop_last:
+            return DataError(f"The stream has no samples in epoch {epoch}. Check that it can be read more than once.")
+        who, fewer = "the stream has", ""
+        if self.workers > 1:
+            who, fewer = (
+                f"each of the {self.workers} workers batches its own share of the stream, and has",
+                " or num_workers",
+            )
+        return DataError(
+            f"drop_last=True leaves no batch: {who} fewer than {size} samples. Lower batch_size{fewer}, "
+            "set steps_per_epoch, or pass drop_last=False."
+        )
+
     def identity(self) -> dict[str, Any]:
         return {
             "order": {"kind": "stream", "shuffle_buffer": self._buffer if self._shuffle else None},

@@ -132,6 +132,14 @@ class BaseReader(KeyedRandom):
         """Where a sample comes from, for messages."""
         return type(self).__name__
 
+    def _number_of(self, index: int) -> int:
+        """A sample's number as `metadata["index"]` gives it. Behind a split or a mix, that is not `index`."""
+        return index
+
+    def _label_of(self, index: int) -> str:
+        """What follows "sample" in messages."""
+        return str(self._number_of(index))
+
     @property
     def _shape_advice(self) -> str:
         """What to add to an error about samples that differ in shape."""
@@ -140,7 +148,7 @@ class BaseReader(KeyedRandom):
     def _sample_failure(self, index: int, error: BaseException) -> SampleError:
         origin = self._origin_of(index)
         cause = describe(error).removeprefix(f"{origin}: ")
-        return SampleError(f"Could not load sample {index} from {origin}: {cause}")
+        return SampleError(f"Could not load sample {self._label_of(index)} from {origin}: {cause}")
 
     def _subsample(self, fields: dict[str, torch.Tensor], key: SampleKey) -> None:
         """Cut loaded fields down, for a reader that does not subsample while it reads."""

@@ -82,6 +82,13 @@ class RoutingReader(Reader):
         (route,) = self._routes_to([index])
         return route.reader._origin_of(route.keys[0].sample)
 
+    def _number_of(self, index: int) -> int:
+        return self._routes_to([index])[0].keys[0].sample
+
+    def _label_of(self, index: int) -> str:
+        member = self._routes_to([index])[0].member
+        return super()._label_of(index) + ("" if member is None else f" of dataset {member}")
+
     @property
     def _source_locations(self) -> list[Location]:
         return [location for member in self._members for location in member._source_locations]

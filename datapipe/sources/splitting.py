@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -30,11 +31,21 @@ def split(reader: Any, fractions: Mapping[str, Any], *, seed: int = 0, by: str =
         reader: A Reader, a path or a map-style torch dataset.
         fractions: Each split's share. The shares add up to 1. With `by="time"`, each may instead be a range
             `[start, stop]` of time steps, where `stop` is excluded and may be None.
-        seed: Chooses which trajectories or files go where.
+        seed: Chooses which trajectories or files go where. A split by time draws nothing.
         by: "trajectory" deals out whole trajectories, or single samples if there are no time windows. "file" deals out
             whole files. "time" cuts every trajectory into consecutive ranges, in the order of `fractions`, and drops
             the windows that cross a cut. "auto" is "time" for one lone trajectory, and otherwise "trajectory".
     """
+    parts, by = split_and_method(reader, fractions, seed, by)
+    if by == "time" and seed:
+        warnings.warn(
+            f"seed={seed} has no effect on a split by time, which takes consecutive ranges. Leave it out.", stacklevel=2
+        )
+    return parts
+
+
+def split_and_method(reader: Any, fractions: Mapping[str, Any], seed: int, by: str) -> tuple[dict[str, Reader], str]:
+    """As `split`, for a seed that has other uses too. It also gives what `by` came to mean."""
     if hasattr(reader, "batch_transforms"):
         raise DataError("split takes a reader. Split `dataset.reader`, and give each split a Dataset of its own.")
     reader, fractions = as_reader(reader), plain(fractions)
@@ -46,8 +57,8 @@ def split(reader: Any, fractions: Mapping[str, Any], *, seed: int = 0, by: str =
     if one_of("by", by, ("auto", "trajectory", "file", "time")) == "auto":
         by = "time" if trajectories is not None and len(trajectories) == 1 else "trajectory"
     if by == "time":
-        chosen = _by_time(reader, fractions)
-        advice = "Give it a larger share: a window must fit wholly inside it"
+        chosen, (first, stop) = _by_time(reader, fractions)
+        advice = f"The data spans the time steps [{first}, {stop}]. Give it more of them: a whole window must fit in"
     else:
         units = reader._block_sizes if by == "file" else trajectories
         if by == "file" and units is None:
@@ -59,7 +70,7 @@ def split(reader: Any, fractions: Mapping[str, Any], *, seed: int = 0, by: str =
     for name, indices in zip(fractions, chosen, strict=True):
         if not len(indices):
             raise DataError(f"The split {name!r} ({fractions[name]}) selects no samples. {advice}.")
-    return {name: Subset(reader, indices) for name, indices in zip(fractions, chosen, strict=True)}
+    return {name: Subset(reader, indices) for name, indices in zip(fractions, chosen, strict=True)}, by
 
 
 def _shares(fractions: Mapping[str, Any]) -> np.ndarray:
@@ -87,16 +98,18 @@ def _by_unit(sizes: np.ndarray | None, count: int, shares: np.ndarray, seed: int
     return [np.flatnonzero(owners == number) for number in range(len(counts))]
 
 
-def _by_time(reader: Reader, fractions: Mapping[str, Any]) -> list[np.ndarray]:
+def _by_time(reader: Reader, fractions: Mapping[str, Any]) -> tuple[list[np.ndarray], tuple[int, int]]:
+    """Each split's samples, and the range of time steps that all samples cover."""
+
     def spans(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return reader._time_spans(indices) or (indices, indices + 1)
 
     sizes = np.array([len(reader)]) if reader._trajectory_sizes is None else reader._trajectory_sizes
     offsets = offsets_of(sizes[sizes > 0])
+    low, high = spans(offsets[:-1])[0], spans(offsets[1:] - 1)[1]
     if all(isinstance(value, list | tuple) for value in fractions.values()):
         bounds = [(np.full(len(offsets), start), np.full(len(offsets), end)) for start, end in _ranges(fractions)]
     else:
-        low, high = spans(offsets[:-1])[0], spans(offsets[1:] - 1)[1]
         cuts = [low + np.floor((high - low) * share + 0.5) for share in [0, *np.cumsum(_shares(fractions))]]
         bounds = list(itertools.pairwise(cuts))
     inside = np.empty((len(bounds), len(reader)), bool)
@@ -104,7 +117,7 @@ def _by_time(reader: Reader, fractions: Mapping[str, Any]) -> list[np.ndarray]:
         (first, stop), trajectories = spans(indices), runs_holding(offsets, indices)[0]
         for own, (start, end) in zip(inside, bounds, strict=True):
             own[indices] = (first >= start[trajectories]) & (stop <= end[trajectories])
-    return [np.flatnonzero(own) for own in inside]
+    return [np.flatnonzero(own) for own in inside], (min(low, default=0), max(high, default=0))
 
 
 def _ranges(fractions: Mapping[str, Sequence[Any]]) -> list[tuple[float, float]]:

@@ -490,6 +490,8 @@ def replaced(dataset, **options):
     return epochs(dataset, on_error="replace", **options)
 
 
+# Where the release took a sample of weight 0 or of another member, or counted `replaced_index` unlike `index`, the
+# record holds the corrected result.
 SUBSTITUTES = {
     "custom reader": lambda s: replaced(drawing(damaged())),
     "built-in reader": lambda s: replaced(drawing(with_a_broken_file(s))),

@@ -5,6 +5,7 @@ import inspect
 from importlib.resources import files
 
 import pytest
+import torch
 import yaml
 from toys import Counting, frozen, ids, run
 
@@ -20,7 +21,7 @@ def config(group):
 
 def test_the_signature_has_every_option_with_its_default():
     parameters = inspect.signature(dp.DataLoader).parameters
-    assert {name: item.default for name, item in parameters.items() if name != "dataset"} == DEFAULTS
+    assert {name: item.default for name, item in parameters.items() if name not in ("dataset", "unknown")} == DEFAULTS
 
 
 def test_the_loaders_config_has_every_option_with_its_default():
@@ -111,3 +112,37 @@ def test_a_subclass_is_replaced_by_its_own_kind_whatever_its_constructor():
 def test_a_wrong_change_is_named(changes, message):
     with pytest.raises(dp.DataError, match=message):
         dp.DataLoader(Counting(), sampler=[1, 0]).replace(**changes)
+
+
+def test_each_option_that_only_torchs_loader_has_is_refused_with_advice():
+    names = set(inspect.signature(torch.utils.data.DataLoader).parameters) - {"dataset", *OPTION_NAMES}
+    assert {"pin_memory", "persistent_workers", "generator", "batch_sampler"} <= names
+    for name in names:
+        with pytest.raises(dp.DataError, match=f"torch's DataLoader. {name}: "):
+            dp.DataLoader(Counting(), **{name: True})
+        with pytest.raises(dp.DataError, match=f"torch's DataLoader. {name}: "):
+            dp.DataLoader(Counting()).replace(**{name: True})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shufle": True}, "Did you mean 'shuffle'"),
+        ({"sampler": torch.utils.data.BatchSampler(range(10), 4, drop_last=False)}, "makes the batches itself"),
+        ({"sampler": [[0, 1], [2]]}, "makes the batches itself"),
+        ({"sampler": dp.Weighted([1] * 10)}, "Pass it as shuffle"),
+        ({"sampler": dp.Shuffle()}, "Pass it as shuffle"),
+        ({"shuffle": torch.utils.data.RandomSampler(range(10))}, "Pass it as sampler"),
+    ],
+)
+def test_an_option_in_the_wrong_place_is_pointed_to_the_right_one(options, message):
+    with pytest.raises(dp.DataError, match=message):
+        list(dp.DataLoader(Counting(), **options))
+
+
+def test_max_failures_warns_only_where_it_has_no_effect(recwarn):
+    for options in ({}, {"max_failures": 0}, {"max_failures": 5, "on_error": "replace"}):
+        dp.DataLoader(Counting(), **options)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="max_failures=5 has no effect"):
+        dp.DataLoader(Counting(), max_failures=5)

@@ -125,3 +125,31 @@ def test_the_reader_of_a_multi_dataset_is_split_without_leaks(tmp_path, by):
     both = dp.MultiDataset(*(HDF5Reader(file, time_window={"inputs": 2, "axis": 0}) for file in files))
     first, second = map(steps_of, dp.split(both.reader, {"a": 0.5, "b": 0.5}, by=by).values())
     assert len(first) == len(second) == 20 and not first & second
+
+
+def test_a_range_beyond_the_data_is_refused_with_the_range_that_exists(trajectories):
+    for reader, steps in [(trajectories, 20), (Counting(366), 366)]:
+        with pytest.raises(dp.DataError, match=rf"'val' \(\[400, 700\]\) .* time steps \[0, {steps}\]"):
+            dp.split(reader, {"train": [0, 300], "val": [400, 700]}, by="time")
+
+
+def test_a_seed_warns_where_a_split_draws_nothing(trajectories, tmp_path, recwarn):
+    dp.split(trajectories, SHARES, by="time")
+    dp.split(trajectories, SHARES, seed=3)
+    assert not recwarn
+    lone = HDF5Reader(write_hdf5(tmp_path / "lone.h5", {"u": np.arange(20)}), time_window={"inputs": 2, "axis": 0})
+    for reader, by in [(trajectories, "time"), (lone, "auto")]:
+        with pytest.warns(UserWarning, match="seed=3 has no effect"):
+            dp.split(reader, SHARES, by=by, seed=3)
+
+
+def test_a_mix_takes_a_list_of_datasets_as_torchs_does_and_a_list_of_paths_as_one(tmp_path):
+    np.savez(path := tmp_path / "a.npz", id=np.arange(3))
+    for given in (
+        [dp.Dataset(path), dp.Dataset(path)],
+        (path, HDF5Reader(write_hdf5(tmp_path / "b.h5", {"id": np.arange(3)}))),
+    ):
+        mix = dp.MultiDataset(given)
+        assert (len(mix.datasets), ids(dp.DataLoader(mix, 4))) == (2, [0, 1, 2] * 2)
+    assert len(dp.MultiDataset([torch.utils.data.TensorDataset(torch.arange(3))] * 2)) == 6
+    assert len(dp.MultiDataset([path]).datasets) == 1

@@ -116,3 +116,33 @@ def test_check_reader_finds_parts_that_overlap():
 
     with pytest.raises(AssertionError, match="parts repeat or miss"):
         check_reader(Overlapping(6))
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "message"),
+    [
+        (4, {"drop_last": True, "num_workers": 4}, "each of the 4 workers .* fewer than 2 samples.*num_workers"),
+        (1, {"drop_last": True}, "the stream has fewer than 2 samples"),
+        (0, {"num_workers": 2}, "no samples in epoch 0"),
+    ],
+)
+def test_an_epoch_with_no_batch_is_an_error(size, options, message):
+    with make(Simulation(size), backend="threads", **options) as loader, pytest.raises(dp.DataError, match=message):
+        list(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_consecutive_endless_epochs_do_not_read_earlier_passes_again(workers):
+    passes = []
+
+    class Watched(Simulation):
+        def _iter_samples(self):
+            passes.append(None)
+            return super()._iter_samples()
+
+    with make(Watched(8), steps_per_epoch=4, backend="threads", num_workers=workers) as loader:
+        passes.clear()
+        for epoch in range(20):
+            loader.set_epoch(epoch)
+            assert sorted(ids(loader)) == list(range(8))
+    assert len(passes) == 20 * max(1, workers)
