@@ -12,6 +12,7 @@ from datapipe.selection.crops import Crop
 MAX_PIXELS = 150_000_000
 COLORS = ("rgb", "gray", "keep", "labels")
 NO_KEY = SampleKey(0, 0, 0)
+_SIGN = np.uint32(1 << 31)
 
 Empty = Callable[[tuple[int, ...], Any], np.ndarray]
 """Gives the array that a result is written to, for a shape and a dtype."""
@@ -92,4 +93,7 @@ def _resample(pixels: np.ndarray, placement: Placement, nearest: bool, out: np.n
     # One at a time, as Pillow has no deep colour modes and would weight the other channels by alpha.
     for channel in range(channels):
         plane = pixels[..., channel]
-        out[..., channel] = resized(plane.astype(np.int32) if plane.itemsize == 2 else plane)
+        if plane.dtype == np.uint32:  # Pillow takes it for signed, so the upper half must not wrap around.
+            out[..., channel] = resized((plane ^ _SIGN).view(np.int32)).view(np.uint32) ^ _SIGN
+        else:
+            out[..., channel] = resized(plane.astype(np.int32) if plane.dtype in ("i1", "i2", "u2") else plane)

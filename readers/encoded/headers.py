@@ -10,7 +10,7 @@ import numpy as np
 
 from datapipe.base.limits import check_decoded_size
 from datapipe.base.rng import SampleKey
-from datapipe.readers.encoded import images, media
+from datapipe.readers.encoded import fidelity, images, media
 from datapipe.readers.encoded.framing import Framing, Placement, check_pixels
 from datapipe.readers.numpy import read_header
 
@@ -68,14 +68,14 @@ def _image(data: Any, framing: Framing, key: SampleKey) -> Header:
     image: Any
     with Image.open(io.BytesIO(data), formats=images.FORMATS) as image:
         check_pixels(image.height, image.width)
-        images.refuse_losses(image)
+        needs_care = fidelity.prepare(image, framing.color)
         variant, dtype, channels = image.mode, "uint8", _MODES[images.target_mode(image, framing.color)]
-        if image.mode[0] in "IF":
-            dtype, channels = images.deep_dtype(image).name, 1
+        if (stored := fidelity.stored_dtype(image)) is not None:
+            dtype, channels = stored.name, 1
         elif image.format == "PNG" and data[24] == 16:
             variant, dtype = image.tile[0].args, "uint16"
-        if image.format == "PPM" and image.tile[0].codec_name != "raw":
-            variant += ", as text or rescaled"
+        if needs_care:
+            variant += ", as text or rescaled" if image.format == "PPM" else ", signed, rescaled or with more bands"
         if getattr(image, "is_animated", False):
             variant += ", animated"
         # A PNG's own getexif decodes the picture, in case the tags come after it.

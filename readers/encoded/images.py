@@ -9,11 +9,12 @@ import numpy as np
 
 from datapipe.base.errors import DataError
 from datapipe.base.rng import SampleKey
+from datapipe.readers.encoded import fidelity
 from datapipe.readers.encoded.framing import MAX_PIXELS, NO_KEY, Empty, Framing, check_pixels
 
 # Pillow's other plugins include some that run programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-_ORIENTATION, _TIFF_BITS, _TIFF_SAMPLE_FORMAT = 0x0112, 258, 339
+_ORIENTATION = 0x0112
 # libjpeg's other complaints, such as stray bytes between segments, are common in sound photographs.
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _SCRATCH_BYTES = 32 << 20
@@ -101,14 +102,17 @@ def _pillow(data: Any, color: str) -> np.ndarray:
     except Image.DecompressionBombError as error:
         raise DataError(f"the picture is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.") from error
     except Image.UnidentifiedImageError:
+        fidelity.refuse_other_tiff(data)
         raise ValueError(f"it starts with {bytes(data[:12])!r}, and is no image that can be read") from None
     with image:
         check_pixels(image.height, image.width)
-        refuse_losses(image)
+        fidelity.prepare(image, color)
         if image.format == "PNG" and image.mode in ("RGB", "RGBA") and data[24] == 16:
             pixels = _deep_colors(_deep_png(data, image.tile[0].args), color)
-        elif image.mode[0] in "IF":
-            pixels = np.asarray(image)[..., None].astype(deep_dtype(image), copy=False)
+        elif (dtype := fidelity.stored_dtype(image)) is not None:
+            pixels = np.asarray(image)[..., None].astype(dtype, copy=False)
+        elif (levels := fidelity.stored_levels(image, color)) is not None:
+            pixels = levels[..., None]
         else:
             mode = target_mode(image, color)
             if image.mode == "P" and mode != "P" and image.has_transparency_data:
@@ -128,26 +132,6 @@ def target_mode(image: Any, color: str) -> str:
     if image.mode in ("L", "LA", "RGB", "RGBA") or (image.mode == "P" and color == "labels"):
         return image.mode
     return "L" if image.mode == "1" else "RGBA" if image.has_transparency_data else "RGB"
-
-
-def refuse_losses(image: Any) -> None:
-    """Pillow would read these without a word, and drop pages or bits."""
-    if image.format == "TIFF" and image.is_animated:
-        raise DataError(f"it is a TIFF of {image.n_frames} pages. Save a page a file, or the stack as npy.")
-    deep_tiff = image.format == "TIFF" and max(image.tag_v2.get(_TIFF_BITS, (1,))) > 8
-    deep_ppm = image.format == "PPM" and isinstance(args := image.tile[0].args, tuple) and args[-1] > 255
-    if (deep_tiff or deep_ppm) and image.mode[0] not in "IF":
-        raise DataError(f"it is a colour {image.format} of over 8 bits, which can't be kept. Save it as PNG or npy.")
-
-
-def deep_dtype(image: Any) -> np.dtype:
-    """What the file stores. Pillow widens some integers to its mode "I"."""
-    if image.mode == "F":
-        return np.dtype(np.float32)
-    if image.format != "TIFF" or image.mode != "I":
-        return np.dtype(np.uint16)
-    signed = image.tag_v2.get(_TIFF_SAMPLE_FORMAT, (1,))[0] == 2
-    return np.dtype(f"{'i' if signed else 'u'}{image.tag_v2[_TIFF_BITS][0] // 8}")
 
 
 def _deep_png(data: Any, layout: str) -> np.ndarray:

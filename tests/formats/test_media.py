@@ -88,3 +88,21 @@ def test_a_playlist_named_as_a_video_is_not_followed(tmp_path, monkeypatch):
     write_video(tmp_path / "other.mp4", "libx264", 3)
     with pytest.raises(dp.DataError, match="another format"):
         decode(b"ffconcat version 1.0\nfile other.mp4\n", "mp4")
+
+
+@pytest.mark.parametrize("full_range", [False, True])
+@pytest.mark.parametrize(("matrix", "red", "blue"), [(1, 0.2126, 0.0722), (5, 0.299, 0.114)], ids=["BT.709", "BT.601"])
+def test_colours_follow_the_matrix_and_range_that_the_video_states(tmp_path, matrix, red, blue, full_range):
+    color = np.array([200, 40, 60])
+    luma = color @ [red, 1 - red - blue, blue]
+    chroma = np.array([(color[2] - luma) / (2 - 2 * blue), (color[0] - luma) / (2 - 2 * red)])
+    levels = [luma, *(128 + chroma)] if full_range else [16 + luma * 219 / 255, *(128 + chroma * 224 / 255)]
+    planes = np.round(levels).astype(np.uint8)[:, None, None].repeat(16, 1).repeat(16, 2)
+    with av.open(tmp_path / "a.webm", "w") as file:
+        stream = file.add_stream("libvpx-vp9", rate=10, options={"lossless": "1"})
+        stream.height, stream.width, stream.pix_fmt = 16, 16, "yuv444p"
+        frame = av.VideoFrame.from_ndarray(planes, format="yuv444p")
+        for holder in stream.codec_context, frame:
+            holder.colorspace, holder.color_range = matrix, 1 + full_range
+        file.mux([*stream.encode(frame), *stream.encode()])
+    np.testing.assert_allclose(FileReader(tmp_path / "a.webm")[0][0]["video"][0, 8, 8], color, atol=2)
