@@ -1,151 +1,33 @@
-"""Lists of files with labels: CSV and TSV tables, and lines of "path label"."""
+"""From labels as they are written to numbers, or to the numbers of classes."""
 
-import csv
-import io
 import re
 import unicodedata
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from datapipe.base.errors import DataError, choices, listing
-from datapipe.base.options import plain
-from datapipe.readers.encoded.decoding import KINDS, kind_of
-from datapipe.storage.urls import without_credentials
+from datapipe.base.errors import DataError, choices
 
-TABLES = (".csv", ".tsv", ".txt", ".lst", ".list")
-_LABEL_NAMES = ("label", "labels", "class", "target", "category", "y")
-_ENDING = rf"\.(?:{'|'.join(KINDS)})(?:\.gz)?"
-_FILE_AND_SEPARATOR = re.compile(rf"(.*?{_ENDING})[\"']? *(?:([,;\t|])|$|(?<= ))", re.IGNORECASE)
-_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
-_FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
-# Such as 1,5 or 12% or (3): taking them for class names would be a silent misread.
-_ALMOST_A_NUMBER = re.compile(r"[\W_]*\d[\W\d]*")
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+# Fortran writes 1.5D-03. With neither a point nor a sign, as in 2D6, that is a name.
+NUMBER = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+|[dD][+-][0-9]+)?|[0-9]+\.[0-9]*[dD][0-9]+)")
+_INTEGER = re.compile(r"[+-]?[0-9]+")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
+# Such as 1,5 or 12% or (3) or 1,5E-03 or 2x10^3: taking them for class names would be a silent misread.
+_ALMOST_A_NUMBER = re.compile(
+    r"[\W_]*\d[\W\d]*|\W*\d*[.,]\d+ ?[eEdD]\W?\d+\W*|\W*\d[\d.,]* ?([eE]\W|x ?10[^\w.])\W*\d+\W*"
+)
+_UNITS = "[kMGcmnu\u03bc]?(m|g|s|Pa|Hz|N|Nm|J|W|V|l|eV|bar|mol|rad)|K|°[CF]?|deg[CF]?|degrees?|psi|rpm|min|h|ft|lbs?|dB"
+# A fraction with any short word after it, or a whole number with a known unit: "2 stars" and "3D" are names.
+_QUANTITY = re.compile(
+    rf"\W*(\d*[.,]\d+([eE]\W?\d+)? ?(°|[^\W\d_])\S{{0,7}}|\d[\d ]*([eE]\W?\d+)? ?({_UNITS})([/^*·]\S+|\d)?)"
+)
 _MISSING = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null"}
+_OR_CLASSES = "or, if these are names of classes, list them all in classes."
+_OR_ARRAY = "or pass an array as labels."
 
-
-class Table(NamedTuple):
-    paths: list[str]
-    lines: list[int]
-    columns: dict[str, list[str]]
-    """The labels as written, by field name."""
-
-
-def read_table(data: bytes, place: str, path_column: Any, label_column: Any, with_labels: bool) -> Table:
-    try:
-        rows = _rows(data.decode("utf-8-sig"), place)
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise DataError(f"{place} can't be read as a UTF-8 table ({error}). Save it as CSV in UTF-8.") from error
-    first = next((at for at, (_, cells) in enumerate(rows) if any(map(_is_file, cells))), None)
-    if first is None:
-        raise _no_files(place)
-    header = rows[first - 1][1] if first else []
-    if len(header) < min(2, len(rows[first][1])):  # There is none, or only a title.
-        header = [""] * len(rows[first][1])
-    width = len(header)
-    if path_column is None:
-        candidates = [at for at, cell in enumerate(rows[first][1]) if _is_file(cell)]
-        if len(candidates) > 1:
-            raise DataError(f"{place}, line {rows[first][0]}: several columns name files. Choose with path_column.")
-    else:
-        candidates = [_column(path_column, header, place, "path_column")]
-    where = candidates[0]
-    _check_preamble(rows[:first], where, width, place)
-    body = rows[first:]
-    for line, cells in body:
-        if len(cells) > width or not _is_file(cells[where] if where < len(cells) else ""):
-            raise DataError(
-                f"{place}, line {line}: expected {width} columns with a file of a known type in column {where + 1}, "
-                f"and found {_shown(cells)}. Correct or remove the line, and put quotes around values with separators."
-            )
-        cells += [""] * (width - len(cells))
-    chosen = _label_columns(plain(label_column), header, body, where, place) if with_labels else {}
-    columns = {name: [cells[at] for _, cells in body] for name, at in chosen.items()}
-    return Table([cells[where].replace("\\", "/") for _, cells in body], [line for line, _ in body], columns)
-
-
-def _shown(cells: list[str]) -> str:
-    return repr([without_credentials(cell) for cell in cells])
-
-
-def _is_file(cell: str) -> bool:
-    return "." in cell and kind_of(cell) != "other"
-
-
-def _no_files(place: str) -> DataError:
-    return DataError(
-        f"{place}: no line names a file of a known type, such as cat/1.jpg. A list needs UTF-8 and whole file names, "
-        "with their extensions and no URL query. To read this file as one sample, pass it in a list."
-    )
-
-
-def _rows(text: str, place: str) -> list[tuple[int, list[str]]]:
-    """The lines that hold something, numbered and cut into cells. The first line with a file shows the separator."""
-    lines = list(io.StringIO(text, newline=None))
-    lines = ["\n" if line.startswith("# ") else line for line in lines]
-    first = next((match for line in lines if (match := _FILE_AND_SEPARATOR.match(line.rstrip("\n")))), None)
-    if first is None:
-        raise _no_files(place)
-    # Where the file comes last, the separator lies before it, and a header is a surer guide than the file's name.
-    unquoted = re.sub(r'"[^"]*"?', "", first[1])
-    before = [mark for mark in "\t;,|" if mark in unquoted] if first.end() >= len(first.string.rstrip()) else []
-    if separator := first[2] or next(iter(before), None) or (" " if first[1].startswith('"') else None):
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-        rows = [(reader.line_num, cells) for cells in reader]
-    else:
-        rows = []
-        for number, line in enumerate(lines, 1):
-            match = _FILE_AND_SEPARATOR.match(line.strip())
-            rows.append((number, [match[1], *line.strip()[match.end(1) :].split()] if match else line.split()))
-    for _, cells in rows:
-        cells[:] = [cell.strip() for cell in cells]
-        while cells and not cells[-1]:
-            cells.pop()
-    return [(line, cells) for line, cells in rows if cells]
-
-
-def _check_preamble(rows: list[tuple[int, list[str]]], where: int, width: int, place: str) -> None:
-    """Titles and a header may precede the first file, but a row of data with a misspelt file must not pass for one."""
-    headers = [line for line, cells in rows if len(cells) == width > 1]
-    for line, cells in rows:
-        named = where < len(cells) and re.search(r"[^\s.]\.[A-Za-z]\w{1,3}$", cells[where])
-        numbered = len(cells) == width and any(_FLOAT.fullmatch(cell) for cell in cells)
-        if (named and not cells[where].lower().endswith(("name", "path", ".id"))) or numbered or line in headers[1:]:
-            raise DataError(
-                f"{place}, line {line}: {_shown(cells)} is neither a header nor a row with a file of a known type. "
-                "Correct or remove it."
-            )
-
-
-def _column(wanted: Any, header: list[str], place: str, option: str) -> int:
-    if isinstance(wanted, int) and not isinstance(wanted, bool) and -len(header) <= wanted < len(header):
-        return wanted % len(header)
-    found = [at for at, name in enumerate(header) if name.casefold() == str(wanted).casefold()]
-    if len(found) != 1:
-        fault = "names several columns" if found else "is not a column"
-        raise DataError(f"{place}: {option} {wanted!r} {fault}. {choices(wanted, filter(None, header), 'Columns')}")
-    return found[0]
-
-
-def _label_columns(
-    wanted: Any, header: list[str], body: list[tuple[int, list[str]]], where: int, place: str
-) -> dict[str, int]:
-    if isinstance(wanted, list | tuple):
-        return {str(name): _column(name, header, place, "label_column") for name in wanted}
-    if wanted is not None:
-        return {"label": _column(wanted, header, place, "label_column")}
-    # A first column with no name, under a header, is the row number that pandas and R write.
-    others = [at for at, name in enumerate(header) if at != where and (name or at or not any(header))]
-    others = [at for at in others if header[at] or any(cells[at] for _, cells in body)]
-    named = [at for at in others if header[at].casefold() in _LABEL_NAMES]
-    if len(named or others) > 1:
-        raise DataError(
-            f"{place}: several columns could hold the label ({listing(repr(header[at] or at) for at in others)}). "
-            "Choose with label_column, or pass labels=None."
-        )
-    return {"label": (named or others)[0]} if others else {}
+Fault = tuple[str, str]
+"""A label, and what is wrong with it."""
 
 
 def as_labels(
@@ -153,34 +35,58 @@ def as_labels(
 ) -> tuple[np.ndarray, list[str] | None]:
     """A column as int64, as float32, or as class numbers with the classes' names."""
 
-    def fault(text: str, problem: str) -> DataError:
-        return DataError(f"{place}, line {lines[texts.index(text)]}: the label {text!r} {problem}")
+    def told(fault: Fault) -> str:
+        return f"{place}, line {lines[texts.index(fault[0])]}: the label {fault[0]!r} {fault[1]}"
 
     distinct = list(dict.fromkeys(texts))
-    if classes is None:
-        if all(map(_INTEGER.fullmatch, distinct)):
-            return np.array([int(text) for text in texts], np.int64), None
-        if all(map(_FLOAT.fullmatch, distinct)):
-            for text in distinct:
-                if abs(float(text)) > _LARGEST_FLOAT:
-                    raise fault(text, "is too large for float32. Scale the column, or pass an array as labels.")
-            return np.array([float(text) for text in texts], np.float32), None
-        way_out = "or, if these are names of classes, list them all in classes."
-        numeric = any(map(_FLOAT.fullmatch, distinct))
-        spellings: dict[str, str] = {}
-        for text in distinct:
-            if text.casefold() in _MISSING:
-                raise fault(text, f"stands for a missing value. Fill it in, remove the line {way_out}")
-            if not _FLOAT.fullmatch(text) and (numeric or _ALMOST_A_NUMBER.fullmatch(text)):
-                raise fault(text, f"is not a plain number. Write numbers like 1234.5 {way_out}")
-            words = unicodedata.normalize("NFKC", text).casefold().rstrip(".").split()
-            if (other := spellings.setdefault(" ".join(words), text)) != text:
-                raise fault(
-                    text, f"differs from {other!r} only in case, spacing or the like. Use one spelling {way_out}"
-                )
-    elif (unknown := next((text for text in distinct if text not in classes), None)) is not None:
-        raise fault(unknown, f"is not in classes. {choices(unknown, classes, 'Classes')}")
+    if classes is not None:
+        for text in (text for text in distinct if text not in classes):
+            raise DataError(told((text, f"is not in classes. {choices(text, classes, 'Classes')}")))
+    elif all(map(_INTEGER.fullmatch, distinct)):
+        for text in (text for text in distinct if not -(2**63) <= int(text) < 2**63):
+            raise DataError(told((text, f"is too large for int64. Scale the column {_OR_CLASSES}")))
+        return np.array([int(text) for text in texts], np.int64), None
+    elif all(map(NUMBER.fullmatch, distinct)):
+        values = {text: float(text.lower().replace("d", "e")) for text in distinct}
+        for fault in _beyond_float32(values):
+            raise DataError(told(fault))
+        dotted = [text for text in distinct if not _INTEGER.fullmatch(text)]
+        if all(map(_THOUSANDS.fullmatch, dotted)) and all(abs(value) < 1000 for value in values.values()):
+            doubt = "may have a point for thousands. Write thousands without it, and decimals with a fourth place,"
+            # A program that writes 1.250 for a fraction does not write 950 beside it.
+            if len(dotted) < len(distinct) and any(text.endswith("0") for text in dotted):
+                raise DataError(told((dotted[0], f"{doubt} {_OR_ARRAY}")))
+            warnings.warn(told((dotted[0], f"is read as a decimal, but {doubt} {_OR_ARRAY}")), stacklevel=4)
+        return np.array([values[text] for text in texts], np.float32), None
+    else:
+        for fault in _doubtful_names(distinct):
+            raise DataError(told(fault))
     return class_numbers(texts, classes, place)
+
+
+def _beyond_float32(values: dict[str, float]) -> Iterator[Fault]:
+    largest, least = float(np.finfo(np.float32).max), float(np.finfo(np.float32).smallest_subnormal)
+    for text, value in values.items():
+        if abs(value) > largest:
+            yield text, f"is too large for float32. Scale the column, {_OR_ARRAY}"
+        elif abs(value) < least and re.match("[^eEdD]*[1-9]", text):
+            yield text, f"is too small for float32, and would become 0. Scale the column, {_OR_ARRAY}"
+
+
+def _doubtful_names(names: list[str]) -> Iterator[Fault]:
+    numeric = any(map(NUMBER.fullmatch, names))
+    plain = {name: unicodedata.normalize("NFKC", name) for name in names}
+    quantities = {name for name in names if _QUANTITY.fullmatch(plain[name])}
+    spellings: dict[str, str] = {}
+    for name in names:
+        if name.casefold() in _MISSING:
+            yield name, f"stands for a missing value. Fill it in, remove the line {_OR_CLASSES}"
+        if not NUMBER.fullmatch(name) and (numeric or any(map(_ALMOST_A_NUMBER.fullmatch, (name, plain[name])))):
+            yield name, f"is not a plain number. Write numbers like 1234.5 {_OR_CLASSES}"
+        if name in quantities and 2 * len(quantities) > len(names):
+            yield name, f"is a number with a unit. Write numbers like 1234.5, all in one unit, {_OR_CLASSES}"
+        if (other := spellings.setdefault(" ".join(plain[name].casefold().rstrip(".").split()), name)) != name:
+            yield name, f"differs from {other!r} only in case, spacing or the like. Use one spelling {_OR_CLASSES}"
 
 
 def class_numbers(names: Sequence[str], classes: Sequence[str] | None, place: object) -> tuple[np.ndarray, list[str]]:

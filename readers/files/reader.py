@@ -16,7 +16,8 @@ from datapipe.base.options import check_options, one_of, plain
 from datapipe.base.rng import BatchKeys
 from datapipe.readers.encoded.decoding import KINDS, kind_of
 from datapipe.readers.encoded.reader import Decoder, EncodedReader, Member
-from datapipe.readers.files.labels import TABLES, as_labels, class_numbers, read_table
+from datapipe.readers.files.labels import as_labels, class_numbers
+from datapipe.readers.files.tables import TABLES, read_table
 from datapipe.selection.crops import Crop
 from datapipe.sources.base import Metadata
 from datapipe.storage.discovery import find_files, locate, natural

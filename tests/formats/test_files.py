@@ -180,3 +180,45 @@ def test_a_label_beyond_float32_is_an_error(table):
 def test_splits_that_are_taken_for_classes_get_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="train, val are taken for classes"):
         FileReader(write_images(tmp_path, "train/cat/1.png", "val/cat/1.png"))
+
+
+def column(table, *labels):
+    return table("".join(f"img/b.PNG;{label}\n" for label in labels))
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["1,5E-03", "2,5E-03"], "not a plain number"),
+        (["1.5x10^3", "2x10^3"], "not a plain number"),
+        (["1.5 mm", "2 cm"], "with a unit"),
+        (["10m/s", "20m/s"], "with a unit"),
+        (["20 °C", "-5 °C"], "with a unit"),
+        (["1,5 µm", "2e3 kg/m³"], "with a unit"),
+        (["1.250", "950"], "thousands"),
+        (["1e-50", "1"], "too small"),
+        (["1e-400", "1"], "too small"),
+        (["12345678901234567890", "1"], "too large for int64"),
+    ],
+)
+def test_numbers_are_neither_taken_for_classes_nor_changed(table, labels, message):
+    with pytest.raises(dp.DataError, match=f"line 1.*{message}"):
+        column(table, *labels)
+
+
+@pytest.mark.parametrize("names", [["2D", "3D"], ["1 star", "2 stars"], ["001.Auk", "002.Jay"], ["3.5mm", "usb"]])
+def test_names_may_start_with_a_number(table, names):
+    assert column(table, *names).classes == names
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("labels", "values"), [(["1.25D-01", "2d+1", "0e-99"], [0.125, 20, 0]), (["1.250", "0.500"], [1.25, 0.5])]
+)
+def test_fortran_exponents_and_plain_decimals_are_numbers(table, labels, values):
+    assert [label for _, label in pairs(column(table, *labels))] == values
+
+
+def test_a_column_that_could_all_be_thousands_gets_a_warning(table):
+    with pytest.warns(UserWarning, match="line 1.*read as a decimal.*thousands"):
+        assert [label for _, label in pairs(column(table, "1.000", "2.500"))] == [1, 2.5]
