@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from datapipe.readers.pdebench import PDEBenchFormat, PDEBenchReader
     from datapipe.readers.shards.reader import TensorShardsReader
     from datapipe.readers.tar.reader import TarReader
+    from datapipe.readers.torch import TorchFormat, TorchReader
     from datapipe.readers.vtk.reader import VTKFormat, VTKReader
     from datapipe.readers.well.reader import WellFormat, WellReader
     from datapipe.readers.zarr.reader import ZarrFormat, ZarrReader
@@ -34,6 +35,8 @@ _MODULES = {
     "PDEBenchReader": "pdebench",
     "TensorShardsReader": "shards",
     "TarReader": "tar",
+    "TorchFormat": "torch",
+    "TorchReader": "torch",
     "VTKFormat": "vtk",
     "VTKReader": "vtk",
     "WellFormat": "well",
@@ -57,6 +60,8 @@ __all__ = [
     "PDEBenchReader",
     "TarReader",
     "TensorShardsReader",
+    "TorchFormat",
+    "TorchReader",
     "VTKFormat",
     "VTKReader",
     "WellFormat",

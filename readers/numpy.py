@@ -15,6 +15,7 @@ from datapipe.arrays import Array, ArrayReader, Blob, ContiguousArray, Format, L
 from datapipe.arrays.source import Read, WholeArray
 from datapipe.arrays.stored.views import ArrayView, ReversedArray
 from datapipe.base.errors import DataError
+from datapipe.base.signatures import TORCH_ZIP, ZIP, refuse_known_format
 from datapipe.storage.zipped import ZipMembers
 
 _MAX_HEADER = 1 << 20
@@ -28,13 +29,15 @@ class NumpyFormat(Format):
 
     origin_type = Location
     extensions = (".npy", ".npz")
-    signatures = (npy.MAGIC_PREFIX, b"PK\x03\x04")
+    signatures = (npy.MAGIC_PREFIX, ZIP)
 
     def open(self, origin: Location) -> Source:
         blob = origin.blob()
         source = Source(resources=[blob])
         head = blob.head(4096)
         if not head.startswith(npy.MAGIC_PREFIX):
+            if TORCH_ZIP.match(head) or not head.startswith(ZIP):
+                refuse_known_format(head)
             _add_members(ZipMembers(blob), source)
             return source
         header = read_header(lambda n: head[:n] if n <= len(head) else blob.head(n))
@@ -126,23 +129,28 @@ class _Checked(ArrayView):
 
 
 def _add_members(archive: ZipMembers, source: Source) -> None:
-    for member, entry in archive.members.items():
+    for member in archive.members:
         name = member.removesuffix(".npy")
         if name == member or member.rpartition("/")[2].startswith("._"):
             source.left_out[member] = "not an array"
             continue
-        header = read_header(functools.partial(archive.head, member))
-        if header.dtype.hasobject:
-            source.left_out[name] = _PICKLED
-            continue
-        header.check_size(entry.file_size, f"member {member!r}")
-        if archive.is_stored(member):
-            source.arrays[name] = _Checked(_stored(archive.blob, archive.offset(member), header), archive, member)
-        else:
-            decode = functools.partial(_inflated, archive, member, header)
-            description = {"chunks": header.shape, "compression": "deflate"}
-            source.arrays[name] = array = WholeArray(decode, id(archive), header.shape, header.dtype, **description)
-            array.stored = archive.blob, archive.offset(member), archive.offset(member) + entry.compress_size
+        with source.setting_aside(name):
+            _add_member(archive, member, name, source)
+
+
+def _add_member(archive: ZipMembers, member: str, name: str, source: Source) -> None:
+    entry, header = archive.members[member], read_header(functools.partial(archive.head, member))
+    if header.dtype.hasobject:
+        source.left_out[name] = _PICKLED
+        return
+    header.check_size(entry.file_size, f"member {member!r}")
+    if archive.is_stored(member):
+        source.arrays[name] = _Checked(_stored(archive.blob, archive.offset(member), header), archive, member)
+    else:
+        decode = functools.partial(_inflated, archive, member, header)
+        description = {"chunks": header.shape, "compression": "deflate"}
+        source.arrays[name] = array = WholeArray(decode, id(archive), header.shape, header.dtype, **description)
+        array.stored = archive.blob, archive.offset(member), archive.offset(member) + entry.compress_size
 
 
 def _inflated(archive: ZipMembers, member: str, header: NpyHeader) -> np.ndarray:

@@ -12,7 +12,8 @@ from datapipe.arrays.source import Read, WholeArray
 from datapipe.arrays.stored.views import ArrayView, BroadcastArray, SlicedArray
 from datapipe.base.errors import DataError, listing
 from datapipe.base.options import one_of
-from datapipe.readers.hdf5.arrays import HDF5File, as_array
+from datapipe.readers.hdf5.arrays import LibraryArray, as_array
+from datapipe.readers.hdf5.file import HDF5File, opened
 from datapipe.readers.hdf5.reader import open_hdf5
 from datapipe.readers.hdf5.trajectories import TrajectoryFormat, TrajectoryReader, labelled
 from datapipe.storage.fetching import Needs
@@ -27,7 +28,7 @@ class PDEBenchFormat(TrajectoryFormat):
         self.split = None if split is None else one_of("split", split, ("train", "test"))
 
     def open(self, origin: Location) -> Source:
-        file = HDF5File(origin.blob(), by_name=not origin.remote)
+        file = opened(origin.blob())
         try:
             names = list(file.open())
             if names and all(name.isdecimal() for name in names):
@@ -109,7 +110,7 @@ def _incompressible(source: Source) -> Source:
 
 def _grouped(file: HDF5File, groups: list[str]) -> Source:
     """Diffusion-sorption, diffusion-reaction and shallow water, which have a group for each trajectory."""
-    first = file.open()[groups[0]]
+    first = file.find(groups[0])[1]
     if "data" not in first:
         raise DataError(f"it has none of PDEBench's layouts: there is no '{groups[0]}/data'. Read it with HDF5Reader.")
     spatial = list("xyz"[: first["data"].ndim - 2])
@@ -132,14 +133,17 @@ def _grouped(file: HDF5File, groups: list[str]) -> Source:
 
 def _member(file: HDF5File, groups: list[str], path: str, number: int) -> Array:
     full = f"{groups[number]}/{path}"
-    if (dataset := file.open().get(full)) is None:
-        raise DataError(f"{full!r} is missing. The file is incomplete: copy or write it again.")
-    return as_array(file, dataset, full)
+    try:
+        holder, dataset = file.find(full)
+    except KeyError:
+        raise DataError(f"{full!r} is missing. The file is incomplete: copy or write it again.") from None
+    # Nothing watches a file that is reached this late, so it must not be mapped.
+    direct = holder is file or dataset.is_virtual
+    return as_array(holder, dataset) if direct else LibraryArray(holder, dataset, dataset.dtype)
 
 
 def _configs(file: HDF5File, groups: list[str]) -> np.ndarray:
-    root = file.open()
-    return np.array([root[group].attrs.get("config", "") for group in groups], object)
+    return np.array([file.find(group)[1].attrs.get("config", "") for group in groups], object)
 
 
 class _Stacked(ArrayView):

@@ -2,13 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from datapipe.arrays.boxes import Boxes
+from datapipe.base.errors import DataError
 from datapipe.base.limits import check_decoded_size
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.schema import FieldInfo
@@ -128,6 +130,14 @@ class Source:
     resources: list[Any] = field(default_factory=list)
     described: dict[str, FieldInfo] = field(default_factory=dict)
 
+    @contextmanager
+    def setting_aside(self, path: str) -> Iterator[None]:
+        """While one array is described: a `DataError` then matters only to those who want that array."""
+        try:
+            yield
+        except DataError as error:
+            self.broken[path] = f"can't be read: {str(error).removesuffix('.')}"
+
     def close(self) -> None:
         for resource in [*self.arrays.values(), *self.resources]:
             resource.close()
@@ -155,6 +165,11 @@ def copy_selection(values: np.ndarray, selection: Selection, out: np.ndarray) ->
         out.data.cast("B")[:] = part.data.cast("B")
     else:
         out[...] = part
+
+
+def gather_slabs(values: np.ndarray, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
+    """`Array.gather`, for values that are at hand."""
+    out[... if places is None else places] = values[np.unravel_index(slabs, values.shape[:depth])] if depth else values
 
 
 class MemoryArray(Array):
@@ -200,9 +215,7 @@ class WholeArray(Array):
         copy_selection(self._values(keep=out.shape != self.shape), selection, out)
 
     def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
-        values = self._values(keep=depth > 0 or len(slabs) > 1)
-        picked = values[np.unravel_index(slabs, self.shape[:depth])] if depth else values
-        out[... if places is None else places] = picked
+        gather_slabs(self._values(keep=depth > 0 or len(slabs) > 1), depth, slabs, out, places)
 
     def add_needs(self, boxes: Boxes | None, needs: Needs) -> None:
         # One that is read in parts is decoded once and kept, and every batch before that would fetch it again.

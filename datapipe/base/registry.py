@@ -13,6 +13,7 @@ _BUILT_IN = {
         "numpy": "datapipe.readers.numpy:NumpyReader",
         "netcdf": "datapipe.readers.netcdf.reader:NetCDFReader",
         "mat": "datapipe.readers.mat.reader:MatReader",
+        "torch": "datapipe.readers.torch:TorchReader",
         "vtk": "datapipe.readers.vtk.reader:VTKReader",
         "well": "datapipe.readers.well.reader:WellReader",
         "pdebench": "datapipe.readers.pdebench:PDEBenchReader",
@@ -28,6 +29,11 @@ _BUILT_IN = {
         "dali": "datapipe.backends.dali.loader:DaliLoader",
     },
 }
+DIALECTS = {
+    "hdf5": ("netcdf", "datapipe.readers.netcdf.recognising.is_version_4"),
+    "numpy": ("torch", "datapipe.readers.torch.is_torch_zip"),
+}
+"""For a reader whose signature another's files have too: that other, and the function that tells its files."""
 
 
 def registered(kind: str) -> dict[str, str]:

@@ -1,12 +1,15 @@
 """Which reader a path needs, going by what the registered readers say about their files."""
 
+import re
 import warnings
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 from datapipe.base.errors import DataError, listing
 from datapipe.base.options import plain
-from datapipe.base.registry import registered, resolve
+from datapipe.base.registry import DIALECTS, registered, resolve
+from datapipe.base.signatures import refuse_known_format
 from datapipe.sources.base import BaseReader
 from datapipe.storage.discovery import find_files, has_marker, is_pathless
 from datapipe.storage.location import Location
@@ -16,6 +19,8 @@ _ANY_ARRAYS, _FORMAT = "datapipe.arrays.ArrayReader", "datapipe.arrays.Format"
 """By name, as the array layer is built on this package."""
 _LOOSE_FILES = "files"
 """The reader of images, audio and the like, which gets what no other claims."""
+_TENSORS = "torch"
+_FAMILIES_LOOKED_INTO = 256
 
 
 def open_reader(path: Any, *, format: Any = None, **options: Any) -> Any:
@@ -62,6 +67,10 @@ def reader_class(
     first = path[0] if isinstance(path, list | tuple) and path else path
     locations, single = find_files(first, (), markers, file_pattern, storage_options)
     if len(locations) > 1 or not single:
+        if (tensors := kinds.get(_TENSORS)) and not _are_the_data(tensors, locations, classes, loose):
+            classes.remove(tensors)
+            if not (prefer and prefer.extensions == tensors.extensions):
+                locations = [one for one in locations if not _by_extension(one, [tensors])] or locations
         if found := {kind for location in locations if (kind := _by_extension(location, classes))}:
             if len(found) > 1 and prefer not in found:
                 names = listing(sorted(kind.__name__ for kind in found))
@@ -71,7 +80,7 @@ def reader_class(
         return kind
     for location in locations[:8]:
         if kind := _by_content(location, classes):
-            return kind
+            return _dialect(kind, location, kinds)
     for folder in [location for location in locations[:8] if location.kind() == "folder"]:
         if inner := next((child for child, _ in folder.children() if _by_extension(child, classes)), None):
             raise DataError(
@@ -84,11 +93,54 @@ def reader_class(
         or any(location.kind() == "folder" for location in locations[:8])
     ):
         return loose
+    # A run's folder holds settings and logs beside its output, and they may come first.
+    for location, *_ in _families(locations[8:])[:_FAMILIES_LOOKED_INTO]:
+        if kind := _by_content(location, classes):
+            return _dialect(kind, location, kinds)
+    if single:
+        _name_the_format(locations[0])
     known = listing(dict.fromkeys(extension for kind in classes for extension in kind.extensions), 40)
     raise DataError(
         f"{locations[0]}: no reader knows this format. Known extensions: {known}. "
         "Name the reader with format=, choose other files with file_pattern, or write a Reader."
     )
+
+
+def _are_the_data(tensors: Any, locations: list[Location], classes: list[Any], loose: Any) -> bool:
+    """Checkpoints and statistics are saved beside all kinds of data, so .pt files yield to any other."""
+    own = sum(bool(_by_extension(location, [tensors])) for location in locations)
+    if not own or any(_by_extension(location, classes) not in (None, tensors) for location in locations):
+        return False
+    others = [location for location in locations if not _by_extension(location, [tensors])]
+    rivals = (one for one in others if (loose and _by_extension(one, [loose])) or "." not in one.name)
+    return own >= sum(1 for _ in rivals)
+
+
+def _families(locations: list[Location]) -> list[list[Location]]:
+    """The files whose names differ only in their numbers."""
+    families: dict[str, list[Location]] = {}
+    for location in locations:
+        families.setdefault(re.sub("[0-9]+", "0", location.name), []).append(location)
+    return list(families.values())
+
+
+def _dialect(kind: Any, location: Location, kinds: Mapping[str, Any]) -> Any:
+    for name, (other, test) in DIALECTS.items():
+        if kind is kinds.get(name) and resolve("readers", test)(location):
+            return kinds[other]
+    return kind
+
+
+def _name_the_format(location: Location) -> None:
+    try:
+        refuse_known_format(_head(location) if location.kind() == "file" else b"")
+    except DataError as error:
+        raise DataError(f"{location}: no reader knows this format: {error}") from None
+
+
+def _head(location: Location) -> bytes:
+    with closing(location.blob()) as blob:
+        return blob.head(4096)
 
 
 def _usable_readers() -> dict[str, Any]:
@@ -113,9 +165,7 @@ def _by_extension(location: Location, classes: list[Any]) -> Any:
 def _by_content(location: Location, classes: list[Any]) -> Any:
     if location.kind() == "folder":
         return next((kind for kind in classes if has_marker(location, kind.markers)), None)
-    blob = location.blob()
-    head = blob.head(4096)
-    blob.close()
+    head = _head(location)
     # HDF5 may start after a user block, so a signature at the very start counts first.
     offsets = (0, 512, 1024, 2048)
     return next((kind for at in offsets for kind in classes if head[at:].startswith(kind.signatures)), None)

@@ -9,6 +9,7 @@ from typing import Any
 import deflate
 
 from datapipe.base.errors import DataError
+from datapipe.base.inflating import inflate
 from datapipe.base.limits import check_decoded_size
 from datapipe.storage.location import Blob
 
@@ -45,7 +46,7 @@ class ZipMembers:
     def head(self, name: str, length: int) -> bytes:
         """The member's first `length` bytes, or all if it is shorter."""
         member = self.members[name]
-        if member.compress_type != zipfile.ZIP_DEFLATED:
+        if member.compress_type != zipfile.ZIP_DEFLATED or member.flag_bits & 1:
             return bytes(self._raw(name, length) if self.is_stored(name) else self.read(name)[:length])
         return zlib.decompressobj(-zlib.MAX_WBITS).decompress(self._raw(name, 2 * length + 1024), length)
 
@@ -68,12 +69,16 @@ class ZipMembers:
         member = self.members[name]
         if member.compress_type == zipfile.ZIP_DEFLATED and not member.flag_bits & 1:
             try:
-                data = deflate.deflate_decompress(data, member.file_size)
-            except deflate.DeflateError as error:
+                data = inflate("raw", data, member.file_size)
+            except ValueError as error:
                 raise self._damaged(name, "does not decompress") from error
         elif not self.is_stored(name):
-            with self.blob.file() as file, zipfile.ZipFile(file) as archive:
-                data = archive.read(name)
+            try:
+                with self.blob.file() as file, zipfile.ZipFile(file) as archive:
+                    data = archive.read(name)
+            except RuntimeError as error:
+                fault = "is encrypted" if member.flag_bits & 1 else f"has compression method {member.compress_type}"
+                raise DataError(f"member {name!r} {fault}, which Python can't undo. Zip it again, plainly.") from error
         if len(data) != member.file_size or deflate.crc32(data) != member.CRC:
             raise self._damaged(name, "fails its checksum")
         return data

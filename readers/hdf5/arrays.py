@@ -1,84 +1,46 @@
 """HDF5 datasets. h5py holds one lock for the process, so where it can it only tells where the bytes are."""
 
-import contextlib
 import functools
 import itertools
 import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import h5py
 import numpy as np
+from h5py.h5d import DatasetID
 
-from datapipe.arrays import Array, Blob, ChunkedArray, Codec, ContiguousArray
-from datapipe.arrays.source import Selection
+from datapipe.arrays import Array, ChunkedArray, Codec, ContiguousArray
+from datapipe.arrays.source import Read, Selection
 from datapipe.arrays.stored.chunked import Cell
 from datapipe.base.errors import DataError
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.memory import is_numeric
+from datapipe.readers.hdf5.file import OUT_OF_REACH, HDF5File
+from datapipe.readers.hdf5.virtual import VirtualArray
 from datapipe.storage.fetching import Needs
-from datapipe.storage.handles import Handle
 
 _SHUFFLE = 2
 _COMPRESSORS = {1: "zlib", 32001: "blosc", 32015: "zstd"}
-_FILTER_NAMES = {1: "gzip", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
+_FILTER_NAMES = {1: "gzip", 2: "shuffle", 3: "fletcher32", 305: "lzo", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
 _MAX_LISTED_CHUNKS = 1 << 18
-_LISTING, _REGISTERING = ForkSafeLock(), ForkSafeLock()
+_LISTING = ForkSafeLock()
 
 
-@functools.cache
-def _register_plugin_filters() -> None:
-    import hdf5plugin
-
-    # Importing it is not enough: netCDF4 points HDF5 at its own plugins, which were built for another HDF5.
-    for name in hdf5plugin.FILTERS:
-        with contextlib.suppress(RuntimeError):  # The program has a dataset open that uses the filter.
-            hdf5plugin.register(name, force=True)
-
-
-def _open(blob: Blob, by_name: bool) -> tuple[h5py.File, dict[str, h5py.Dataset]]:
-    with _REGISTERING:
-        _register_plugin_filters()
-    return h5py.File(str(blob.location) if by_name else blob.shared_file(), "r"), {}
-
-
-class HDF5File:
-    """Opened `by_name`, HDF5 can reach the other files that it names, but waits for the storage with its lock held."""
-
-    def __init__(self, blob: Blob, skipped: Collection[str] = (), *, by_name: bool) -> None:
-        self.blob, self.skipped, self.by_name = blob, skipped, by_name
-        self.nodes, self.links_out = 0, False
-        self._handle = Handle(functools.partial(_open, self.blob, by_name))
-
-    def open(self) -> h5py.File:
-        return self._handle.get()[0]
-
-    def dataset(self, path: str) -> h5py.Dataset:
-        file, datasets = self._handle.get()
-        if path not in datasets:
-            datasets[path] = file[path]
-        return datasets[path]
-
-    def release(self) -> None:
-        """Close the library's handle, but not the one that reads by offset."""
-        self._handle.close()
-
-    def close(self) -> None:
-        self._handle.close()
-        self.blob.close()
-
-
-def as_array(file: HDF5File, dataset: h5py.Dataset, path: str, **description: Any) -> Array:
+def as_array(file: HDF5File, dataset: h5py.Dataset, **description: Any) -> Array:
+    """`dataset` lies in `file` itself, not behind a link."""
     properties = dataset.id.get_create_plist()
-    layout, dtype, shape = properties.get_layout(), dataset.dtype, dataset.shape
-    filters = [properties.get_filter(number) for number in range(properties.get_nfilters())]
-    codes = [code for code, *_ in filters]
-    names = [_FILTER_NAMES.get(code) or name.decode(errors="replace").split(" ")[0] for code, _, _, name in filters]
+    if (layout := properties.get_layout()) == h5py.h5d.VIRTUAL:
+        describe = functools.partial(_as_source, dataset.dtype)
+        return VirtualArray(file, dataset, describe, _fill_value(dataset, properties), **description)
+    dtype, shape = dataset.dtype, dataset.shape
+    filters = _filters(properties)
+    codes, names = [code for code, _, _ in filters], [name for _, name, _ in filters]
     description["compression"] = "+".join(names) or None
     # The bytes mean what NumPy thinks only if the file's type is the plain one: not, say, 12 bits within 16.
     plain = is_numeric(dtype) and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
-    if plain and math.prod(shape) and dataset.id.fileno == file.open().id.fileno:
+    if plain and math.prod(shape):
         stored = np.dtype(dtype.str)
         if layout == h5py.h5d.CONTIGUOUS and not properties.get_external_count():
             if dataset.id.get_storage_size() == math.prod(shape) * dtype.itemsize:
@@ -88,25 +50,55 @@ def as_array(file: HDF5File, dataset: h5py.Dataset, path: str, **description: An
             rest = codes[shuffled:]
             if len(rest) <= 1 and set(rest) <= _COMPRESSORS.keys():
                 codec = Codec(_COMPRESSORS[rest[0]] if rest else None, dtype.itemsize if shuffled else 1)
-                fill = 0 if properties.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED else dataset.fillvalue
-                arguments = (shape, stored, dataset.chunks, codec, fill)
-                return _DirectChunks(file, path, dataset.maxshape, *arguments, **description)
-    if layout == h5py.h5d.VIRTUAL or properties.get_external_count():
-        file.links_out = True
-        return _BorrowedArray(file, path, shape, dtype, **description)
-    return _LibraryArray(file, path, shape, dtype, chunks=dataset.chunks, **description)
+                arguments = (shape, stored, dataset.chunks, codec, _fill_value(dataset, properties))
+                return _DirectChunks(file, dataset, *arguments, **description)
+    kind = _RawFilesArray if properties.get_external_count() else LibraryArray
+    return kind(file, dataset, dtype, **description)
 
 
-class _LibraryArray(Array):
-    """Any dataset, through h5py."""
+def _filters(properties: Any) -> list[tuple[int, str, Any]]:
+    """The number, the name and the parameters of each."""
+    return [
+        (code, _FILTER_NAMES.get(code) or name.decode(errors="replace").split(" ")[0], parameters)
+        for code, _, parameters, name in map(properties.get_filter, range(properties.get_nfilters()))
+    ]
 
-    def __init__(self, file: HDF5File, path: str, shape: tuple[int, ...], dtype: np.dtype, **description: Any) -> None:
+
+def _fill_value(dataset: h5py.Dataset, properties: Any) -> Any:
+    if properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
+        return dataset.fillvalue
+    return b"" if dataset.dtype.kind == "O" else np.zeros((), dataset.dtype.base)
+
+
+def _as_source(dtype: np.dtype, file: HDF5File, dataset: h5py.Dataset) -> Array:
+    """A source of a virtual dataset of `dtype`. HDF5 converts the values of one that has another type."""
+    same = dataset.dtype.newbyteorder("=") == dtype.newbyteorder("=")
+    return as_array(file, dataset) if same or dataset.is_virtual else LibraryArray(file, dataset, dtype)
+
+
+class LibraryArray(Array):
+    """Any dataset that holds its own values, read by h5py as `dtype`."""
+
+    def __init__(self, file: HDF5File, dataset: h5py.Dataset, dtype: np.dtype, **description: Any) -> None:
         # h5py shows a dtype that is itself an array as trailing axes.
-        super().__init__(shape + dtype.shape, dtype.base, **description)
-        self._file, self._path, self._stored_axes = file, path, len(shape)
+        super().__init__(dataset.shape + dtype.shape, dtype.base, chunks=dataset.chunks, **description)
+        self._file, self._path, self._stored_axes = file, dataset.name, dataset.ndim
+        self._converted = None if dtype == dataset.dtype else dtype
 
     def read(self, selection: Selection, out: np.ndarray) -> None:
-        dataset = self._file.dataset(self._path)
+        self.read_many([(selection, out)])
+
+    def read_many(self, reads: Sequence[Read]) -> None:
+        with self._file.reading(self._path) as dataset:
+            stored = dataset if self._converted is None else dataset.astype(self._converted)
+            try:
+                for selection, out in reads:
+                    self._read(stored, selection, out)
+            except OSError:
+                _refuse_absent_filters(dataset)
+                raise
+
+    def _read(self, dataset: Any, selection: Selection, out: np.ndarray) -> None:
         outer, inner = selection[: self._stored_axes], selection[self._stored_axes :]
         axis = next((axis for axis, rows in enumerate(outer) if isinstance(rows, np.ndarray)), None)
         if axis is None:
@@ -120,22 +112,26 @@ class _LibraryArray(Array):
             out[(*before, slice(low, high))] = values[(..., *inner)].take(rows[low:high] - rows[low], axis)
 
 
-class _BorrowedArray(_LibraryArray):
-    """Values that other files hold. HDF5 silently fills in for an absent source or a short raw file, so look first."""
+def _refuse_absent_filters(dataset: h5py.Dataset) -> None:
+    for code, name, _ in _filters(dataset.id.get_create_plist()):
+        if not h5py.h5z.filter_avail(code):
+            raise DataError(
+                f"it needs the HDF5 filter {code} ({name or 'unnamed'}), which is not installed. Put that plugin into "
+                "a folder on HDF5_PLUGIN_PATH, or write the dataset again with gzip."
+            )
 
-    _checked: Any = None
 
-    def read(self, selection: Selection, out: np.ndarray) -> None:
-        dataset = self._file.dataset(self._path)
-        if self._checked != hash(dataset.id):
-            if not self._file.by_name:
-                raise DataError("its values lie in other files, which HDF5 can't reach at a URL. Copy them to a disk.")
-            _check_sources(dataset, set())
-            self._checked = hash(dataset.id)
-        super().read(selection, out)
+class _RawFilesArray(LibraryArray):
+    """Values in external raw files. HDF5 gives zeros for what such a file lacks."""
 
-    def close(self) -> None:
-        self._checked = None
+    def read_many(self, reads: Sequence[Read]) -> None:
+        if self._file.blob.location.remote:
+            raise DataError(f"its values lie in {OUT_OF_REACH}.")
+        try:
+            super().read_many(reads)
+        finally:
+            with self._file.reading(self._path) as dataset:
+                _check_raw_files(dataset)
 
 
 def _check_raw_files(dataset: h5py.Dataset) -> None:
@@ -152,40 +148,17 @@ def _check_raw_files(dataset: h5py.Dataset) -> None:
             raise DataError(f"its values lie in {path}, which ends before byte {offset + size:,}. Copy it again.")
 
 
-def _check_sources(dataset: h5py.Dataset, seen: set[tuple[str, str]]) -> None:
-    if not dataset.is_virtual:
-        return _check_raw_files(dataset)
-    own = dataset.file.filename
-    folder = os.path.dirname(own)
-    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(os.pathsep)
-    for name, inner in sorted({(source.file_name, source.dset_name) for source in dataset.virtual_sources()}):
-        name, inner = (text.replace("%b", "0").replace("%%", "%") for text in (name, inner))
-        relative = os.path.basename(name) if os.path.isabs(name) else name
-        tries = [name] if os.path.isabs(name) else []
-        tries += [os.path.join(place, relative) for place in [*filter(None, prefixes), folder, ""]]
-        found = own if name == "." else next(filter(os.path.exists, tries), None)
-        if found is None:
-            raise DataError(f"it is a virtual dataset, and its source file {name} is missing. Restore that file.")
-        if (key := (os.path.realpath(found), inner)) in seen:
-            continue
-        seen.add(key)
-        with h5py.File(found, "r") as source:
-            if inner not in source:
-                raise DataError(f"it is a virtual dataset, and its source {found} has no dataset {inner!r}.")
-            _check_sources(source[inner], seen)
-
-
 class _DirectChunks(ChunkedArray):
-    def __init__(
-        self, file: HDF5File, path: str, limits: tuple[int | None, ...], *args: Any, **description: Any
-    ) -> None:
+    def __init__(self, file: HDF5File, dataset: h5py.Dataset, *args: Any, **description: Any) -> None:
         super().__init__(*args, **description)
-        self._file, self._path = file, path
+        self._file, self._path, limits = file, dataset.name, dataset.maxshape
         self._table: np.ndarray | None = None
         # Some HDF5 versions leave a user block out of chunk addresses, and listing very many chunks delays the start.
         self._listable = not file.open().userblock_size and math.prod(self.grid) <= _MAX_LISTED_CHUNKS
         # In the format of HDF5 1.10, chunks are listed at the wrong places if only a later axis is unlimited.
         self._listable &= limits[0] is None or limits.count(None) != 1
+        # A build on HDF5 before 1.10.10 or 1.12.3 can't list them.
+        self._listable &= hasattr(DatasetID, "chunk_iter")
         # A writer may leave the chunks that overhang these axes unfiltered, and no filter mask says so.
         filtered = self._filtered = self._codec != Codec()
         self._uneven = [axis for axis, chunk in enumerate(self.chunks) if filtered and self.shape[axis] % chunk]
@@ -195,7 +168,8 @@ class _DirectChunks(ChunkedArray):
         with _LISTING:
             if self._table is None:
                 found: list[Any] = []
-                self._file.dataset(self._path).id.chunk_iter(found.append)
+                with self._file.reading(self._path) as dataset:
+                    dataset.id.chunk_iter(found.append)
                 self._file.release()
                 table = np.zeros((*self.grid, 3), np.int64)
                 if found:
@@ -218,7 +192,8 @@ class _DirectChunks(ChunkedArray):
 
     def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
         if not self._listable:
-            return [self._looked_up(cell) for cell in cells]
+            with self._file.reading(self._path) as dataset:
+                return [self._looked_up(dataset, cell) for cell in cells]
         entries = self._entries(cells)
         stored = iter(self._stored_bytes([(at, at + size) for at, size, mask in entries if size and not mask]))
         pairs = zip(cells, entries, strict=True)
@@ -233,11 +208,11 @@ class _DirectChunks(ChunkedArray):
         view = memoryview(mapped)
         return [view[start:stop] for start, stop in ranges]
 
-    def _looked_up(self, cell: Cell) -> Any:
+    def _looked_up(self, dataset: h5py.Dataset, cell: Cell) -> Any:
         corner = tuple(number * chunk for number, chunk in zip(cell, self.chunks, strict=True))
         try:
             # Without a buffer, h5py allocates an arbitrary size for a dataset that has no chunks yet.
-            mask, data = self._file.dataset(self._path).id.read_direct_chunk(corner, out=bytearray(self._chunk_bytes))
+            mask, data = dataset.id.read_direct_chunk(corner, out=bytearray(self._chunk_bytes))
         except (RuntimeError, OSError, ValueError):  # Unwritten, enlarged or damaged: the library knows which.
             return self._by_library(cell)
         bare = len(data) == self._chunk_bytes and any(cell[axis] == self.grid[axis] - 1 for axis in self._uneven)
@@ -246,5 +221,6 @@ class _DirectChunks(ChunkedArray):
     def _by_library(self, cell: Cell) -> np.ndarray:
         """A chunk for which some filter was skipped, as happens when it would not compress."""
         region = tuple(slice(n * chunk, (n + 1) * chunk) for n, chunk in zip(cell, self.chunks, strict=True))
-        values = self._file.dataset(self._path)[region]
+        with self._file.reading(self._path) as dataset:
+            values = dataset[region]
         return np.pad(values, [(0, chunk - length) for chunk, length in zip(self.chunks, values.shape, strict=True)])

@@ -1,5 +1,7 @@
-"""HDF5 files: the walk over their groups. `hdf5_arrays` reads the datasets."""
+"""HDF5 files: the walk over their groups. `arrays` reads the datasets."""
 
+import contextlib
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -7,12 +9,15 @@ import h5py
 import numpy as np
 
 from datapipe.arrays import ArrayReader, Format, Location, Source
+from datapipe.arrays.stored.cf import decoded
+from datapipe.base.errors import DataError, listing
 from datapipe.base.limits import check_tree
-from datapipe.readers.hdf5.arrays import HDF5File, as_array
+from datapipe.base.signatures import HDF5
+from datapipe.readers.hdf5.arrays import as_array
+from datapipe.readers.hdf5.file import BrokenLinkError, HDF5File, opened
 from datapipe.readers.hdf5.twins import as_twin, remember
 
 _SCALE_BOOKKEEPING = {"CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
-_OUT_OF_REACH = "links to another file, which HDF5 can't reach at a URL. Copy the files to a disk"
 
 
 class HDF5Format(Format):
@@ -20,7 +25,7 @@ class HDF5Format(Format):
 
     origin_type = Location
     extensions = (".h5", ".hdf5", ".hdf", ".he5")
-    signatures = (b"\x89HDF\r\n\x1a\n",)
+    signatures = (HDF5,)
 
     def open(self, origin: Location) -> Source:
         return open_hdf5(origin)
@@ -29,85 +34,100 @@ class HDF5Format(Format):
 class HDF5Reader(ArrayReader, format=HDF5Format()):
     """Reads HDF5 files, plugin filters included. The options are `ArrayReader`'s."""
 
+    def __init__(self, path: Any, **options: Any) -> None:
+        super().__init__(path, **options)
+        if options.get("decode_cf") is None and len(self):
+            self._warn_of_packed_netcdf()
+
+    def _warn_of_packed_netcdf(self) -> None:
+        layout = self._layout_of(0)
+        marked = "_NCProperties" in layout.source.attrs
+        if not (marked or any("_Netcdf4Dimid" in array.attrs for array in layout.source.arrays.values())):
+            return
+        with contextlib.suppress(DataError):
+            if packed := [
+                name for name, field in layout.fields.items() if decoded(name, field.array) is not field.array
+            ]:
+                warnings.warn(
+                    f"{self._origin_of(0)} is a NetCDF-4 file, and as plain HDF5 it gives {listing(packed, 5)} without "
+                    'their scale, offset and fill value. Pass format="netcdf" to open_reader or, for the stored '
+                    "numbers, decode_cf=False.",
+                    stacklevel=3,
+                )
+
 
 def open_hdf5(location: Location, skip: Collection[str] = ()) -> Source:
     """Describe the file, apart from the groups and datasets at the paths `skip`."""
     blob = location.blob()
     if not skip and (twin := as_twin(blob)):
         return twin
-    if location.waits and not blob.is_locked():  # Only HDF5 knows whether a writer's lock keeps readers out.
-        source = _described(file := HDF5File(blob, skip, by_name=False))
-        if location.remote or not file.links_out:
-            return source
-    return _described(HDF5File(blob, skip, by_name=True))
-
-
-def _described(file: HDF5File) -> Source:
-    source = Source(resources=[file])
+    file = opened(blob)
     try:
-        _add_group(file, file.open(), "", (), source)
-        if not file.skipped and not file.links_out:
-            remember(file.blob, source)
+        walk = _Walk(file, skip)
+        walk.add_group(file, file.open(), "", ())
+        if not skip and not file.names_others:
+            remember(file.blob, walk.source)
     finally:
         # Most reads go by offset, and an open file would lock writers out.
         file.close()
-    return source
+    return walk.source
 
 
-def _add_group(file: HDF5File, group: h5py.Group, prefix: str, parents: tuple[Any, ...], source: Source) -> None:
-    source.attrs.update((prefix + name, value) for name, value in _attributes(group, prefix, source).items())
-    parents = (*parents, group.id)
-    for name in group:
-        path = prefix + (name if isinstance(name, str) else name.decode(errors="replace"))
-        if path in file.skipped:
-            continue
-        file.nodes += 1
-        check_tree(path, file.nodes)
-        try:
-            node = group[name]
-        except (KeyError, RuntimeError, OSError):
-            link = group.get(name, getlink=True)
-            file.links_out = True  # A soft link may lead through an external one.
-            if isinstance(link, h5py.ExternalLink) and not file.by_name:
-                source.broken[path] = _OUT_OF_REACH
-            elif isinstance(link, h5py.ExternalLink):
-                source.broken[path] = f"links to {link.filename}, which can't be opened. Restore that file"
-            elif isinstance(link, h5py.SoftLink):
+class _Walk:
+    def __init__(self, file: HDF5File, skipped: Collection[str]) -> None:
+        self.source = Source(resources=[file])
+        self._file, self._skipped, self._nodes = file, skipped, 0
+
+    def add_group(self, file: HDF5File, group: h5py.Group, prefix: str, parents: tuple[Any, ...]) -> None:
+        source, parents = self.source, (*parents, group.id)
+        source.attrs.update((prefix + name, value) for name, value in _attributes(group, prefix, source).items())
+        for name in group:
+            path = prefix + (name if isinstance(name, str) else name.decode(errors="replace"))
+            if path in self._skipped:
+                continue
+            self._nodes += 1
+            check_tree(path, self._nodes)
+            try:
+                holder, node = file.member(group, name.encode() if isinstance(name, str) else name)
+            except BrokenLinkError as error:
+                source.broken[path] = str(error)
+                continue
+            except KeyError:
+                if not isinstance(link := group.get(name, getlink=True), h5py.SoftLink):
+                    raise
                 source.left_out[path] = f"a link to {link.path}, which leads nowhere"
+                continue
+            if isinstance(node, h5py.Dataset):
+                with source.setting_aside(path):
+                    self._add_dataset(holder, node, path)
+            elif not isinstance(node, h5py.Group):
+                source.left_out[path] = "a named type"
+            elif node.id in parents:
+                source.left_out[path] = "a link back to a group that contains it"
             else:
-                raise
-            continue
-        file.links_out |= node.id.fileno != group.id.fileno
-        if not file.by_name and node.id.fileno != group.id.fileno:
-            # Given a file object, HDF5 opens that same object for whichever file a link names.
-            source.broken[path] = _OUT_OF_REACH
-        elif isinstance(node, h5py.Dataset):
-            _add_dataset(file, node, path, source)
-        elif not isinstance(node, h5py.Group):
-            source.left_out[path] = "a named type"
-        elif node.id in parents:
-            source.left_out[path] = "a link back to a group that contains it"
+                self.add_group(holder, node, f"{path}/", parents)
+
+    def _add_dataset(self, file: HDF5File, dataset: h5py.Dataset, path: str) -> None:
+        source = self.source
+        try:
+            dtype = dataset.dtype
+        except (TypeError, ValueError) as error:
+            source.left_out[path] = f"NumPy has no such dtype ({error})"
+            return
+        # To give the shape of a virtual dataset, HDF5 may open its sources.
+        if not dataset.is_virtual and dataset.shape is None:
+            source.left_out[path] = "it has no shape"
+        elif dtype.kind == "O" and h5py.check_string_dtype(dtype) is None:
+            source.left_out[path] = "it holds references, or rows of varying length"
         else:
-            _add_group(file, node, f"{path}/", parents, source)
-
-
-def _add_dataset(file: HDF5File, dataset: h5py.Dataset, path: str, source: Source) -> None:
-    try:
-        dtype = dataset.dtype
-    except TypeError as error:
-        source.left_out[path] = f"NumPy has no such dtype ({error})"
-        return
-    if dataset.shape is None:
-        source.left_out[path] = "it has no shape"
-    elif dtype.kind == "O" and h5py.check_string_dtype(dtype) is None:
-        source.left_out[path] = "it holds references, or rows of varying length"
-    else:
-        attrs = _attributes(dataset, f"{path}@", source)
-        dims = _dimension_names(dataset, attrs)
-        if attrs.get("CLASS") == "DIMENSION_SCALE" or "DIMENSION_LIST" in attrs or "DIMENSION_LABELS" in attrs:
-            # A scale's NAME stays: NetCDF-4 marks with it the dimensions that have no values.
-            attrs = {name: value for name, value in attrs.items() if name == "NAME" or name not in _SCALE_BOOKKEEPING}
-        source.arrays[path] = as_array(file, dataset, path, dims=dims, attrs=attrs)
+            attrs = _attributes(dataset, f"{path}@", source)
+            dims = _dimension_names(dataset, attrs)
+            if attrs.get("CLASS") == "DIMENSION_SCALE" or "DIMENSION_LIST" in attrs or "DIMENSION_LABELS" in attrs:
+                # A scale's NAME stays: NetCDF-4 marks with it the dimensions that have no values.
+                attrs = {key: value for key, value in attrs.items() if key == "NAME" or key not in _SCALE_BOOKKEEPING}
+            source.arrays[path] = array = as_array(file, dataset, dims=dims, attrs=attrs)
+            if file is not self._file:
+                array.watch = file.blob.location
 
 
 def _attributes(node: Any, prefix: str, source: Source) -> dict[str, Any]:
@@ -115,7 +135,7 @@ def _attributes(node: Any, prefix: str, source: Source) -> dict[str, Any]:
     for name in node.attrs if h5py.h5a.get_num_attrs(node.id) else ():
         try:
             value = None if name in ("DIMENSION_LIST", "REFERENCE_LIST") else node.attrs[name]
-        except (OSError, TypeError) as error:
+        except (OSError, TypeError, ValueError) as error:
             source.left_out[f"{prefix}{name}"] = f"an attribute that h5py can't read ({error})"
             continue
         if isinstance(value, h5py.Empty):

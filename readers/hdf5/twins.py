@@ -6,8 +6,6 @@ Two files of one size that agree in every byte outside their arrays have the sam
 from dataclasses import dataclass
 from typing import Any
 
-import h5py
-
 from datapipe.arrays import Blob, ContiguousArray, Source
 
 _MAX_DESCRIPTION_BYTES = 1 << 16
@@ -44,17 +42,11 @@ def remember(blob: Blob, source: Source) -> None:
         for path, array in arrays.items()
     }
     contents = blob.read_many(gaps)
-    if not _describes_the_bytes(blob, source):
+    if blob.location.stamp() != blob.stamp:
         return
     if len(_patterns) >= _REMEMBERED:
         _patterns.clear()
     _patterns[blob.size] = _Pattern(gaps, contents, described, dict(source.attrs))
-
-
-def _describes_the_bytes(blob: Blob, source: Source) -> bool:
-    """Not if the file was replaced meanwhile, or is open elsewhere in the process: HDF5 then answers from its cache."""
-    (file,) = source.resources
-    return h5py.h5f.get_obj_count(file.open().id) == 1 and blob.location.stamp() == blob.stamp
 
 
 def as_twin(blob: Blob) -> Source | None:

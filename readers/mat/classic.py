@@ -12,11 +12,11 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
-import deflate
 import numpy as np
 
 from datapipe.arrays import Array, Blob, ContiguousArray, Source
-from datapipe.base.errors import DataError, describe
+from datapipe.base.errors import DataError
+from datapipe.base.inflating import inflate
 from datapipe.base.limits import check_decoded_size, check_tree
 from datapipe.base.locks import ForkSafeLock
 from datapipe.readers.mat.values import NUMBERS, add_numbers, add_text, leave_out
@@ -67,10 +67,11 @@ class _Inflated(Blob):
 
     def _inflate(self) -> Any:
         check_decoded_size(self.size, "a compressed variable")
+        stored = self._blob.read(*self._range)
         try:
-            data = deflate.zlib_decompress(self._blob.read(*self._range), self.size + 8)
-        except deflate.DeflateError as error:
-            raise _damaged(f"the variable at byte {self._range[0]} can't be inflated ({describe(error)})") from error
+            data = inflate("zlib", stored, self.size + 8)
+        except ValueError as error:
+            raise _damaged(f"the variable at byte {self._range[0]} can't be inflated ({error})") from error
         if len(data) <= self.size - 8:
             raise _damaged(f"the variable at byte {self._range[0]} has {len(data)} of its {self.size} bytes")
         return data
@@ -204,7 +205,8 @@ def open_version_4(blob: Blob) -> Source:
         parts = [ContiguousArray(blob, at + n * size, (columns, rows), stored) for n in range(1 + is_complex)]
         at += len(parts) * size
         if form == 0:
-            own = next(kind for kind, dtype in NUMBERS.items() if dtype == stored.str[1:])
+            # This version has no integer classes: MATLAB stores large matrices of whole numbers narrowly.
+            own = "single" if precision == 1 else "double"
             add_numbers(source, name, own, parts[0], functools.partial(parts.__getitem__, 1) if is_complex else None)
         elif form == 1:
             add_text(source, name, parts[0].load().T)

@@ -1,4 +1,4 @@
-"""MATLAB files. Version 7.3 is HDF5 with the class in an attribute, and `mat_classic` reads the older formats."""
+"""MATLAB files. Version 7.3 is HDF5 with the class in an attribute, and `classic` reads the older formats."""
 
 import functools
 
@@ -7,6 +7,7 @@ import numpy as np
 from datapipe.arrays import Array, ArrayReader, Format, Location, MemoryArray, Source
 from datapipe.arrays.stored.views import MemberArray
 from datapipe.base.errors import DataError
+from datapipe.base.signatures import refuse_known_format
 from datapipe.readers.hdf5.reader import HDF5Format, open_hdf5
 from datapipe.readers.mat.classic import open_version_4, open_version_5
 from datapipe.readers.mat.values import NUMBERS, add_numbers, add_text, leave_out
@@ -26,11 +27,13 @@ class MatFormat(Format):
         head = blob.head(1024)
         if order := _VERSION_5.get(head[124:128]):
             return open_version_5(blob, order)
-        if b"\0" in head[:4]:
+        if b"\0" in head[:4] and not head.startswith(b"\x1f\x8b"):
             return open_version_4(blob)
         blob.close()
         if head[512:].startswith(HDF5Format.signatures):
             return _from_hdf5(open_hdf5(origin, skip=("#refs#", "#subsystem#")))
+        if not head.startswith((b"MATLAB", *HDF5Format.signatures)):
+            refuse_known_format(head)
         raise DataError(
             f"it starts with {head[:16]!r}, as no MATLAB file does. Copy it again or, in Octave, save it with -v7. "
             "Plain HDF5 is for HDF5Reader."
@@ -45,7 +48,7 @@ class MatReader(ArrayReader, format=MatFormat()):
 
 
 def _from_hdf5(stored: Source) -> Source:
-    source = Source(resources=stored.resources)
+    source = Source(broken=stored.broken, resources=stored.resources)
     for name, kind in stored.attrs.items():
         group, _, attribute = name.rpartition("/")
         if attribute == "MATLAB_class" and kind != "struct" and _is_visible(group, source):

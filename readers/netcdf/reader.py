@@ -1,4 +1,4 @@
-"""NetCDF files. Version 4 is HDF5 with conventions for dimensions, and `netcdf_classic` reads the older formats."""
+"""NetCDF files. Version 4 is HDF5 with conventions for dimensions, and `classic` reads the older formats."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +9,12 @@ from datapipe.arrays import Array, ArrayReader, Format, Location, Source
 from datapipe.arrays.source import Read
 from datapipe.arrays.stored.views import ArrayView, PaddedArray
 from datapipe.base.errors import DataError
-from datapipe.readers.hdf5.reader import HDF5Format, open_hdf5
+from datapipe.base.signatures import HDF5, refuse_known_format
+from datapipe.readers.hdf5.reader import open_hdf5
 from datapipe.readers.netcdf.classic import SIGNATURES, open_classic
+from datapipe.readers.netcdf.recognising import ONLY_A_DIMENSION
 
 _BOOKKEEPING = {"NAME", "_Netcdf4Dimid", "_Netcdf4Coordinates", "_NCProperties", "_nc3_strict"}
-_ONLY_A_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _RENAMED = "_nc4_non_coord_"
 """The prefix of a variable that is named after a dimension without being its coordinate."""
 _DEFAULT_FILLS = {
@@ -36,11 +37,11 @@ class NetCDFFormat(Format):
         blob.close()
         if head.startswith(SIGNATURES):
             source = open_classic(blob)
-        elif HDF5Format.signatures[0] in head:
+        elif any(head.startswith(HDF5, at) for at in (0, 512, 1024, 2048)) and head[257:262] != b"ustar":
             source = _open_version_4(origin)
         else:
-            advice = "Unzip it" if head.startswith((b"PK", b"\x1f\x8b")) else "Copy it again, or convert it"
-            raise DataError(f"it starts with {head[:8]!r}, as no NetCDF file does. {advice}.")
+            refuse_known_format(head)
+            raise DataError(f"it starts with {head[:8]!r}, as no NetCDF file does. Copy it again, or convert it.")
         source.attrs, source.cf = _tidied(source.attrs), True
         in_use = {dim for array in source.arrays.values() if array.dtype != "S1" for dim in array.dims}
         for name, array in source.arrays.items():
@@ -71,7 +72,7 @@ def _open_version_4(location: Location) -> Source:
     variables = {
         path: array
         for path, array in source.arrays.items()
-        if not str(array.attrs.get("NAME")).startswith(_ONLY_A_DIMENSION)
+        if not str(array.attrs.get("NAME")).startswith(ONLY_A_DIMENSION)
     }
     dimensions = {path: _dimensions(path, array, scales, numbered) for path, array in variables.items()}
     # An unlimited dimension is as long as the longest variable that has been written along it.

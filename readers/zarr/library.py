@@ -22,7 +22,9 @@ def library_array(store: Store, prefix: str, node: dict[str, Any], strict: bool,
     except Exception as error:
         if isinstance(node.get("dtype"), str) and node["dtype"].endswith("O"):
             return "it holds Python objects that are not strings"
-        raise DataError(f"zarr-python can't read the array {prefix!r} ({describe(error)}).") from error
+        raise DataError(
+            f"zarr-python can't read the array ({describe(error)}). Install the package that has its codec or type."
+        ) from error
     return _LibraryArray(array, **description)
 
 

@@ -1,4 +1,4 @@
-"""Zarr stores: the walk over their metadata. `zarr_arrays` reads the chunks."""
+"""Zarr stores: the walk over their metadata. `arrays` reads the chunks."""
 
 import json
 from collections.abc import Iterator
@@ -36,12 +36,13 @@ class ZarrFormat(Format):
                 prefix = f"{path}/" if path else ""
                 source.attrs.update((prefix + name, value) for name, value in node.get("attributes", {}).items())
                 continue
-            array = as_array(store, path, node, self.missing_chunks == "error")
-            if isinstance(array, str):
-                source.left_out[path or "data"] = array
-            else:
-                source.arrays[path or "data"] = array
-                source.cf |= any(array.dims)
+            with source.setting_aside(path or "data"):
+                array = as_array(store, path, node, self.missing_chunks == "error")
+                if isinstance(array, str):
+                    source.left_out[path or "data"] = array
+                else:
+                    source.arrays[path or "data"] = array
+        source.cf = any(any(array.dims) for array in source.arrays.values()) and not _is_anemoi(source)
         return source
 
 
@@ -56,6 +57,13 @@ class ZarrReader(ArrayReader, format=ZarrFormat()):
 
     def __init__(self, path: Any, *, missing_chunks: str = "fill", **options: Any) -> None:
         super().__init__(path, format=ZarrFormat(missing_chunks=missing_chunks), **options)
+
+
+def _is_anemoi(source: Source) -> bool:
+    """Its arrays have named dimensions, but their fill value of 0 is a real value, such as the equator's latitude."""
+    return {"data", "dates"} <= source.arrays.keys() and not source.attrs.keys().isdisjoint(
+        ["variables", "name_to_index"]
+    )
 
 
 def _nodes(store: Store, source: Source) -> Iterator[tuple[str, Node]]:

@@ -99,8 +99,8 @@ def test_cells_and_sparse_matrices_are_left_out_with_the_way_out(tmp_path, versi
 
 
 def test_compressed_variable_is_inflated_once_and_only_when_read(tmp_path, monkeypatch):
-    sizes, inflate = [], mat_classic.deflate.zlib_decompress
-    monkeypatch.setattr(mat_classic.deflate, "zlib_decompress", lambda *a: sizes.append(a[1]) or inflate(*a))
+    sizes, inflate = [], mat_classic.inflate
+    monkeypatch.setattr(mat_classic, "inflate", lambda *given: sizes.append(given[-1]) or inflate(*given))
     path = write(tmp_path / "a.mat", {"z": np.ones((9, 999)) * 1j, "unused": np.ones((9, 999))}, "7")
     reader = MatReader(path, fields=["z"])
     assert not sizes

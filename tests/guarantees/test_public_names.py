@@ -38,6 +38,7 @@ FORMATS = {
     "pdebench": "PDEBenchReader",
     "shards": "TensorShardsReader",
     "tar": "TarReader",
+    "torch": "TorchReader",
     "vtk": "VTKReader",
     "well": "WellReader",
     "zarr": "ZarrReader",

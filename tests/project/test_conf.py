@@ -68,13 +68,14 @@ def write_netcdf(path, variables, **options):
 
 def rows_as(kind):
     """The overrides that read ROWS, as the field "u", from a file of this kind."""
-    path = {"hdf5": "a.h5", "zarr": "a.zarr", "numpy": "a.npz", "netcdf": "a.nc", "mat": "a.mat"}[kind]
+    path = {"hdf5": "a.h5", "zarr": "a.zarr", "numpy": "a.npz", "netcdf": "a.nc", "mat": "a.mat", "torch": "a.pt"}[kind]
     {
         "hdf5": write_hdf5,
         "zarr": write_zarr,
         "numpy": lambda path, arrays: np.savez(path, **arrays),
         "netcdf": lambda path, arrays: write_netcdf(path, {"u": (("case", "x"), ROWS)}),
         "mat": scipy.io.savemat,
+        "torch": lambda path, arrays: torch.save({"u": torch.tensor(arrays["u"])}, path),
     }[kind](path, {"u": ROWS})
     return [f"reader.path={path}"]
 
@@ -91,7 +92,7 @@ def test_every_config_has_a_test():
     assert {path.relative_to(CONF).with_suffix("").as_posix() for path in CONF.rglob("*.yaml")} == COVERED
 
 
-FORMATS = ["hdf5", "zarr", "numpy", "netcdf", "mat"]
+FORMATS = ["hdf5", "zarr", "numpy", "netcdf", "mat", "torch"]
 
 
 @covers("datapipe", "reader/auto", "transforms/none", "dataset/default", *(f"reader/{kind}" for kind in FORMATS))

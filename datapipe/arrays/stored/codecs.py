@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import deflate
 import numpy as np
 import zstandard
 
+from datapipe.base.inflating import inflate
 from datapipe.base.options import one_of
 
 _BLOSC_SIZES = struct.Struct("<4xI4xI")
@@ -57,8 +57,7 @@ def _blosc(data: Any, out: np.ndarray) -> int:
 
 
 _FILLING = {"zstd": _zstd, "blosc": _blosc}
-_RETURNING = {"zlib": deflate.zlib_decompress, "gzip": deflate.gzip_decompress}
-COMPRESSORS = frozenset(_FILLING | _RETURNING)
+COMPRESSORS = frozenset([*_FILLING, "zlib", "gzip"])
 
 
 def _unshuffle(planes: np.ndarray, out: np.ndarray) -> None:
@@ -128,7 +127,7 @@ class Codec:
             plain = out if out is not None and self.shuffle == 1 else np.empty(size, np.uint8)
             length = _FILLING[self.compressor](data, plain)
         else:
-            plain = np.frombuffer(_RETURNING[self.compressor](data, size) if self.compressor else data, np.uint8)
+            plain = np.frombuffer(inflate(self.compressor, data, size) if self.compressor else data, np.uint8)
             length = len(plain)
         if length != size:
             raise ValueError(f"it does not hold the {size} bytes that its shape needs")

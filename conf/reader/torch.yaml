@@ -1,0 +1,5 @@
+defaults:
+  - hdf5
+  - _self_
+
+_target_: datapipe.readers.TorchReader
