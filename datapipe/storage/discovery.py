@@ -12,6 +12,7 @@ from datapipe.base.errors import DataError, listing
 from datapipe.base.options import plain
 from datapipe.storage.local import LocalLocation
 from datapipe.storage.location import Location, Origin
+from datapipe.storage.paths import absolute, from_file_url
 from datapipe.storage.urls import Url, without_credentials
 
 MAX_BRACE_PATHS = 1_000_000
@@ -37,7 +38,7 @@ def locate(path: Any, storage_options: Mapping[str, Any] | None = None, markers:
         return RemoteLocation(text, plain(storage_options) or {}, markers)
     if storage_options:
         raise DataError(f"{text}: storage_options apply to URLs, and this is a local path. Remove them.")
-    return LocalLocation(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
+    return LocalLocation(absolute(os.path.expanduser(from_file_url(text) if text.startswith("file://") else text)))
 
 
 def is_pathless(path: Any) -> bool:
@@ -60,14 +61,14 @@ def find_files(
     path: Any,
     extensions: tuple[str, ...] = (),
     markers: Sequence[str] = (),
-    file_pattern: str | None = None,
+    file_pattern: str | Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Found:
     """The files, or the folders with one of `markers`, that `path` names. Without extensions, a folder gives all.
 
     A list keeps its order. Everything else is sorted naturally, and names that start with a dot are passed over.
     """
-    path = plain(path)
+    path, file_pattern = plain(path), plain(file_pattern)
     if isinstance(path, list | tuple):
         if not path:
             raise DataError("path is an empty list, so there are no samples.")
@@ -85,7 +86,7 @@ def find_files(
         raise DataError(f"{location}: file_pattern chooses among the files of a folder, and this is a file.")
     if kind == "file":
         return Found([location], True)
-    if not isinstance(path, Location) and len(names := _expanded(os.fspath(path), location)) > 1:
+    if not isinstance(path, Location) and len(names := _named_by_braces(os.fspath(path), location)) > 1:
         # Files of the right kind are not looked for one by one. Names that may be folders have to be.
         if location.remote and file_pattern is None and not re.search(r"[*?]", text) and _all_end(names, extensions):
             return Found([locate(name, storage_options, markers) for name in names], False)
@@ -95,6 +96,22 @@ def find_files(
     if matches := sorted(_visible(location.glob()), key=natural):
         return Found(matches, False) if file_pattern is None else find_files(matches, extensions, markers, file_pattern)
     raise FileNotFoundError(f"{location}: nothing matches this pattern, and no file has this name. Check the path.")
+
+
+def _named_by_braces(path: str, location: Location) -> list[str]:
+    """Braces in the names of local folders that exist are part of those names."""
+    folder = "" if location.remote or "{" not in path else os.path.dirname(path)
+    while "{" in folder and locate(folder).kind() != "folder":
+        folder = os.path.dirname(folder)
+    literal = folder if "{" in folder else ""
+    return [literal + rest for rest in _expanded(path[len(literal) :], location)]
+
+
+def _patterns(file_pattern: Any, folder: Location) -> list[str]:
+    given = file_pattern if isinstance(file_pattern, list | tuple) else [file_pattern]
+    if not given or not all(isinstance(pattern, str) for pattern in given):
+        raise DataError(f"file_pattern must be a glob such as '*.h5', or a list of them, not {file_pattern!r}.")
+    return [name for pattern in given for name in _expanded(pattern, folder)]
 
 
 def _expanded(pattern: str, shown: Location) -> list[str]:
@@ -129,10 +146,10 @@ def _is_store(folder: Location, extensions: tuple[str, ...], markers: Sequence[s
 
 
 def _in_folder(
-    folder: Location, extensions: tuple[str, ...], markers: Sequence[str], file_pattern: str | None
+    folder: Location, extensions: tuple[str, ...], markers: Sequence[str], file_pattern: Any
 ) -> list[Location]:
     if file_pattern is not None:
-        matches = _visible(match for pattern in _expanded(file_pattern, folder) for match in folder.glob(pattern))
+        matches = _visible(match for pattern in _patterns(file_pattern, folder) for match in folder.glob(pattern))
         matches = list({str(match): match for match in matches if match.name not in markers}.values())
         wanted = f"matches {file_pattern!r}"
     else:

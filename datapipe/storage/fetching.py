@@ -14,6 +14,7 @@ from typing import Any
 
 from datapipe.storage import mounts
 from datapipe.storage.location import Blob, Range
+from datapipe.storage.ranges import joined
 from datapipe.storage.waiting import side_by_side
 
 ReadItems = Callable[[Sequence[Any]], list[Any]]
@@ -45,7 +46,7 @@ class Needs:
 
     def add_ranges(self, blob: Blob, ranges: Iterable[Range]) -> None:
         with self._lock:
-            own = self._ranges.setdefault(blob, [])
+            own = self._ranges.setdefault(blob.underlying, [])
             for start, stop in ranges:
                 self.wanted += stop - start
                 if self.wanted <= self.room:
@@ -67,7 +68,9 @@ class Needs:
                 if owner in self._items:
                     items = list(self._items[owner])
                     fetched[owner] = dict(zip(items, owner(items), strict=True))
-                elif found := owner.prefetch(runs := _runs(self._ranges[owner])):
+                    return
+                runs = [(start, stop) for start, stop, _ in joined(self._ranges[owner])]
+                if found := owner.prefetch(runs):
                     fetched[owner] = [(start, data) for (start, _), data in zip(runs, found, strict=True)]
 
         blobs = [blob for blob, ranges in self._ranges.items() if ranges]
@@ -89,17 +92,6 @@ class Needs:
             if mounts.cache_misses() != before:
                 self.waited = True
                 return
-
-
-def _runs(ranges: list[Range]) -> list[Range]:
-    """The ranges in order, with those that touch or overlap joined."""
-    runs: list[Range] = []
-    for start, stop in sorted(ranges):
-        if runs and start <= runs[-1][1]:
-            runs[-1] = runs[-1][0], max(runs[-1][1], stop)
-        else:
-            runs.append((start, stop))
-    return runs
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import glob
+import io
 import mmap
 import os
 import sys
@@ -13,7 +13,7 @@ import numpy as np
 
 from datapipe.base.errors import DataError
 from datapipe.base.gathering import FileMap
-from datapipe.storage import mounts
+from datapipe.storage import mounts, paths
 from datapipe.storage.handles import Handle
 from datapipe.storage.location import Blob, BlobFile, Location, Piece, Range
 from datapipe.storage.waiting import side_by_side
@@ -47,11 +47,10 @@ class LocalLocation(Location):
         return LocalLocation(os.path.join(self.path, relative)) if relative else self
 
     def kind(self) -> str | None:
-        return "folder" if os.path.isdir(self.path) else "file" if os.path.exists(self.path) else None
+        return paths.kind_of(self.path)
 
     def children(self) -> list[tuple[Location, bool]]:
-        with os.scandir(self.path) as entries:
-            return [(LocalLocation(entry.path), entry.is_dir()) for entry in entries]
+        return [(LocalLocation(entry.path), entry.is_dir()) for entry in paths.entries_of(self.path)]
 
     def glob(self, pattern: str | None = None) -> list[Location]:
         if pattern is not None:
@@ -62,11 +61,15 @@ class LocalLocation(Location):
             while not os.path.isdir(root) and root != os.path.dirname(root):
                 root = os.path.dirname(root)
             pattern = os.path.relpath(self.path, root)
-        matches = glob.glob(pattern, root_dir=root, recursive=True)
-        return [LocalLocation(os.path.normpath(os.path.join(root, match))) for match in matches]
+        return [LocalLocation(match) for match in paths.matches(root, pattern)]
 
     def stamp(self) -> Hashable:
         return _stamp(os.stat(self.path))
+
+    def lasting_stamp(self) -> tuple[int, int, int]:
+        # Inode numbers may differ by mount. A copy can keep the time of modification, but not that of change.
+        status = os.stat(self.path)
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     @property
     def waits(self) -> bool:
@@ -85,14 +88,16 @@ class LocalLocation(Location):
             if isinstance(places, int):
                 found[places] = _read_whole(f"{self.path}/{pieces[places][0]}")
                 return
-            with contextlib.suppress(*_ABSENT), open(f"{self.path}/{pieces[places[0]][0]}", "rb", buffering=0) as file:
+            # A buffered file reads until it has all that was asked for. With this buffer it reads nothing besides.
+            path = f"{self.path}/{pieces[places[0]][0]}"
+            with contextlib.suppress(*_ABSENT), io.BufferedReader(io.FileIO(path), 1) as file:
                 size = file.seek(0, os.SEEK_END)
                 parts = [slice(*pieces[place][1:]).indices(size)[:2] for place in places]
                 if len(parts) > 1 and self.waits:
                     _advise(file.fileno(), parts)
                 for place, (start, stop) in zip(places, parts, strict=True):
                     file.seek(start)
-                    found[place] = _read_up_to(file, stop - start)
+                    found[place] = file.read(max(0, stop - start))
 
         side_by_side(read, [*wholes, *ranges.values()], waits=len(pieces) > 1 and self.waits)
         return found
@@ -110,13 +115,6 @@ def _advise(descriptor: int, ranges: Sequence[Range]) -> None:
     for start, stop in ranges if hasattr(os, "posix_fadvise") else ():
         for at in range(start, stop, _ADVISED_AT_ONCE):
             os.posix_fadvise(descriptor, at, min(_ADVISED_AT_ONCE, stop - at), os.POSIX_FADV_WILLNEED)
-
-
-def _read_up_to(file: IO[bytes], size: int) -> bytes:
-    data = file.read(max(0, size))
-    while len(data) < size and (more := file.read(size - len(data))):
-        data += more
-    return data
 
 
 def _read_whole(path: str) -> bytes | None:

@@ -30,6 +30,10 @@ class Origin(ABC):
         Its `repr` tells a later run whether what was made from this data is still current.
         """
 
+    def lasting_stamp(self) -> Hashable:
+        """The stamp for a later run, which may be on another machine. It may cost a request. None means no telling."""
+        return self.stamp()
+
     @property
     def waits(self) -> bool:
         """Whether each request waits for a server, so that many should be made at once."""
@@ -123,6 +127,11 @@ class Blob(ABC):
     def whole(self) -> Any:
         """Read the whole file, now and in sequence. Returns its bytes, or None if `mapped` has them from then on."""
         return self.read(0, self.size)
+
+    @property
+    def underlying(self) -> "Blob":
+        """The blob that this one passes its reads on to, or else itself."""
+        return self
 
     @property
     def waits(self) -> bool:

@@ -1,5 +1,6 @@
 """URLs taken apart, so that credentials reach the server and nothing else."""
 
+import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ class Url(NamedTuple):
         url = cls(scheme.lower(), user, "", "")
         path = (_WEB_TAIL if url.web else _OTHER_TAIL).split(rest[len(user) :], maxsplit=1)[0]
         tail = rest[len(user) + len(path) :]
-        return url._replace(path=path.rstrip("/"), tail=tail.partition("#")[0] if url.web else tail)
+        return url._replace(path=path.rstrip("/") or path[:1], tail=tail.partition("#")[0] if url.web else tail)
 
     @property
     def web(self) -> bool:
@@ -52,7 +53,7 @@ class Url(NamedTuple):
     def parent(self) -> "Url":
         """The folder of this file. An object store's query names one version of one file, and is left behind."""
         tail = self.tail if self.web or self.tail.startswith("::") else ""
-        return self._replace(path=self.path.rpartition("/")[0], tail=tail)
+        return self._replace(path=posixpath.dirname(self.path), tail=tail)
 
     def __str__(self) -> str:
         chain = f"::{Url.parse(self.tail[2:])}" if self.tail.startswith("::") else ""
@@ -64,7 +65,9 @@ class Url(NamedTuple):
     def child(self, relative: str) -> "Url":
         if ".." in relative.split("/"):
             raise DataError(f"{self}: the name {relative!r} leads outside this folder. Use a name within it.")
-        return self._replace(path=f"{self.path}/{quote(relative) if self.web else relative}") if relative else self
+        # The root of an archive or of a set of references has an empty path.
+        folder = self.path and f"{self.path.rstrip('/')}/"
+        return self._replace(path=folder + (quote(relative) if self.web else relative)) if relative else self
 
     def with_credentials(self, suffix: str = "") -> str:
         """What a client is given. Escapes stay as typed, because a signature covers them."""

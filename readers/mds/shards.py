@@ -9,7 +9,7 @@ import io
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from datapipe.base.limits import check_decoded_size, check_header_size
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.options import integer
 from datapipe.readers.mds.columns import StoredColumn
-from datapipe.storage.fetching import Needs
+from datapipe.storage.fetching import Needs, read_items
 from datapipe.storage.handles import DECODED, Handle
 from datapipe.storage.location import Blob, Location
 
@@ -83,6 +83,11 @@ def _file(folder: Location, entry: dict[str, Any]) -> _File:
     return _File(folder.child(entry["basename"]), size, dict(entry.get("hashes") or {}))
 
 
+def _is_current(blob: Blob) -> bool:
+    """A server's replies are checked as they come."""
+    return blob.location.remote or blob.location.stamp() == blob.stamp
+
+
 def _columns(entry: dict[str, Any]) -> tuple[StoredColumn, ...]:
     described = zip(entry["column_names"], entry["column_encodings"], entry["column_sizes"], strict=True)
     return tuple(
@@ -140,16 +145,32 @@ class MDSShard:
 
     def records(self, rows: Sequence[int]) -> list[Any]:
         """The stored bytes of these samples."""
-        blob, whole, ranges = self._located(rows)
-        self._served += len(ranges) * (whole is not None)
-        return blob.read_many(ranges) if whole is None else [whole[low:high] for low, high in ranges]
+        return read_items(self._read, rows)
 
-    def add_needs(self, rows: Iterable[int], needs: Needs) -> None:
-        """A compressed shard is fetched and decoded here and now, and kept in the cache."""
-        blob, whole, ranges = self._located(rows)
+    def _read(self, rows: Sequence[int]) -> list[Any]:
+        """A file that has changed since it was opened, perhaps during this very read, is opened and read anew."""
+        for _ in range(2):
+            opened = self._open()[1]
+            try:
+                blob, whole, ranges = self._located(rows)
+                self._served += len(ranges) * (whole is not None)
+                found = blob.read_many(ranges) if whole is None else [whole[low:high] for low, high in ranges]
+                if _is_current(blob):
+                    return found
+            except DataError:
+                if _is_current(opened):
+                    raise
+            self.close()
+        raise DataError(f"{opened.location}: the file changed while it was being read. Wait until it is complete.")
+
+    def add_needs(self, rows: Collection[int], needs: Needs) -> None:
+        file, blob = self._open()
         needs.waited |= blob.location.waits
-        if whole is None:
-            needs.add_ranges(blob, ranges)
+        if file is self._raw:
+            needs.add_ranges(blob, self._located(rows)[2])
+        else:
+            # The samples are cut out at once, since the decoded shard may have left the cache by the batch's turn.
+            needs.add_items(self._read, list(rows), self._raw.size // self.samples)
 
     def _located(self, rows: Iterable[int]) -> tuple[Blob, bytes | None, list[tuple[int, int]]]:
         """The file, its decompressed bytes if it is compressed, and the range of each sample."""
@@ -192,7 +213,7 @@ class MDSShard:
             )
         check_decoded_size(self._raw.size, f"{file.location}: the decompressed shard")
         self._note_decode()
-        packed = blob.whole() or blob.mapped()
+        packed = blob.whole() if blob.location.remote else blob.read(0, blob.size)  # A map would not survive a cut.
         blob.close()
         file.check_hash(packed)
         try:
@@ -220,7 +241,7 @@ class MDSShard:
             file, blob = self._open()
             if file is self._raw:
                 file.check_hash(blob.read(0, blob.size))
-            self.records([])
+            self._read([])
             self.close()
 
     def close(self) -> None:

@@ -17,7 +17,6 @@ from datapipe.base.locks import ForkSafeLock
 from datapipe.base.memory import TORCH_DTYPES
 from datapipe.base.schema import Schema
 from datapipe.shards.format import shapes_name, values_name
-from datapipe.storage.fetching import read_ranges
 from datapipe.storage.location import Blob, Location, Range
 
 _NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
@@ -43,18 +42,12 @@ class _HeldBlob(Blob):
     def read_many(self, ranges: Sequence[Range]) -> list[Any]:
         held = self.held
         if held is None:
-            return read_ranges(self, self.inner.read_many, ranges)
+            return self.inner.read_many(ranges)
         return [held[start:stop] for start, stop in ranges]
 
     @property
-    def waits(self) -> bool:
-        return self.held is None and self.inner.waits
-
-    def prefetch(self, ranges: Sequence[Range]) -> list[Any] | None:
-        return self.inner.prefetch(ranges) if self.held is None else None
-
-    def touch(self, offset: int) -> None:
-        self.inner.touch(offset)
+    def underlying(self) -> Blob:
+        return self.inner if self.held is None else self
 
     def file(self) -> IO[bytes]:
         return self.inner.file()

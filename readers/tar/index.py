@@ -62,9 +62,8 @@ def index_folder(given: str | os.PathLike[str] | None) -> Path:
     return Path(os.path.expanduser(default if given is None else given))
 
 
-def identity(blob: Blob) -> str:
-    """A local file is looked at anew, as it may have changed since the blob was made."""
-    return repr((_VERSION, blob.size, blob.location.stamp() or blob.stamp))
+def _identity(blob: Blob) -> str:
+    return repr((_VERSION, blob.stamp if blob.location.remote else blob.location.lasting_stamp()))
 
 
 def index_of(location: Location, folder: Path) -> TarIndex:
@@ -73,7 +72,7 @@ def index_of(location: Location, folder: Path) -> TarIndex:
     path = folder / f"{hashlib.sha256(os.fsencode(str(location))).hexdigest()[:32]}.npz"
     with contextlib.closing(blob):
         index = _load(path)
-        if index is None or index.identity != identity(blob) or not _fits(index, blob):
+        if index is None or index.identity != _identity(blob) or not _fits(index, blob):
             index = _scan(blob)
             _save(index, path)
     return index
@@ -88,7 +87,7 @@ def _fits(index: TarIndex, blob: Blob) -> bool:
 
 
 def _scan(blob: Blob) -> TarIndex:
-    current = identity(blob)
+    current = _identity(blob)
     files: dict[str, Entry] = {}
 
     def noted(members: Iterator[tarfile.TarInfo]) -> Iterator[tarfile.TarInfo]:

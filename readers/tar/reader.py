@@ -19,7 +19,7 @@ from datapipe.base.rng import BatchKeys
 from datapipe.base.runs import offsets_of, run_holding
 from datapipe.readers.encoded.reader import Decoder, EncodedReader, Member
 from datapipe.readers.tar.format import BLOCK, COMPRESSED, Fields, decompressor
-from datapipe.readers.tar.index import Entry, identity, index_folder, index_of
+from datapipe.readers.tar.index import Entry, index_folder, index_of
 from datapipe.readers.tar.stream import TarStreamReader
 from datapipe.selection.crops import Crop
 from datapipe.sources.base import Metadata
@@ -95,6 +95,7 @@ class TarReader(EncodedReader):
                 raise DataError(f"{self._tars[0]}: a subclass of TarReader needs uncompressed tars.")
         first = self._tars[0]
         indexed = functools.partial(index_of, folder=index_folder(index_dir))
+        self._stamps = side_by_side(_size_and_time, self._tars, waits=first.waits and not first.remote)
         self._indexes = side_by_side(indexed, self._tars, waits=first.waits)
         self._starts = offsets_of([index.size for index in self._indexes])
         if not len(self):
@@ -159,13 +160,16 @@ class TarReader(EncodedReader):
     def _read_shard(self, shard: int, wanted: Mapping[Entry, str]) -> dict[Entry, memoryview]:
         """Members' bytes, each read with its header, which shows that the index still fits."""
         location, blob = self._tars[shard], self._blob(shard)
-        # Without this, which samples fail would depend on whether the file happened to be open.
-        if not location.remote and identity(blob) != self._indexes[shard].identity:
-            raise _changed(location)
         if largest := max(wanted, key=operator.attrgetter("size"), default=None):
             check_decoded_size(largest.size, f"member {wanted[largest]!r}")
+        try:
+            pieces = blob.read_many(list(map(_with_header, wanted)))
+        finally:
+            # Only a look after the read vouches for all of it. A change is also the cause to give for a failed read.
+            if _size_and_time(location) != self._stamps[shard]:
+                raise _changed(location)
         found = {}
-        for entry, data in zip(wanted, blob.read_many(list(map(_with_header, wanted))), strict=True):
+        for entry, data in zip(wanted, pieces, strict=True):
             if not entry.follows(data[:BLOCK]):
                 raise _changed(location)
             found[entry] = memoryview(data)[BLOCK:]
@@ -191,6 +195,11 @@ class TarReader(EncodedReader):
     def _release_handles(self) -> None:
         for blob in list(self._blobs.values()):
             blob.close()
+
+
+def _size_and_time(location: Location) -> Any:
+    stamp: Any = location.stamp()
+    return stamp and stamp[:2]
 
 
 def _with_header(entry: Entry) -> Range:

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from datapipe.base.errors import DataError
@@ -12,6 +13,8 @@ from datapipe.base.optional import require
 from datapipe.storage.urls import Url
 
 _VERSION_KEYS = ("generation", "etag", "ETag", "sha", "blob_id", "mtime", "last_modified", "modify", "created")
+_KEY_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+_KEY_VARIABLES = (*_KEY_FILES, "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE")
 
 
 class Version(NamedTuple):
@@ -58,6 +61,15 @@ class Client(ABC):
 
     async def close(self) -> None:  # noqa: B027
         pass
+
+
+def credentials() -> Hashable:
+    """A value that changes when the keys that an S3 client would find are renewed."""
+    found: list[Any] = [os.environ.get(name) for name in _KEY_VARIABLES]
+    for name, default in _KEY_FILES.items():
+        with contextlib.suppress(OSError):
+            found.append(os.stat(os.path.expanduser(os.environ.get(name, default))).st_ctime_ns)
+    return tuple(found)
 
 
 def range_header(start: int, stop: int | None) -> str:

@@ -3,7 +3,6 @@
 import copy
 import fnmatch
 import functools
-import re
 import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -18,11 +17,11 @@ from datapipe.base.locks import ForkSafeLock
 from datapipe.storage.fetching import read_ranges
 from datapipe.storage.handles import DECODED, Handle
 from datapipe.storage.location import Blob, BlobFile, Location, Piece, Range
+from datapipe.storage.paths import WILDCARD
 from datapipe.storage.remote.clients import Version
 from datapipe.storage.remote.transfers import REQUEST_BYTES, Transfers, cut
 from datapipe.storage.urls import Url
 
-_WILDCARD = re.compile(r"[*?[]")
 _HEAD_BYTES = 4096
 _LEAST_READ_AHEAD = 1 << 14
 _KEPT_WINDOWS = 4
@@ -33,7 +32,7 @@ class RemoteLocation(Location):
     """A URL. Its user, password and query go with every request, and are shown nowhere.
 
     Args:
-        storage_options: For fsspec, apart from `cache_dir`, `cache_size`, `max_requests` and `retries`.
+        storage_options: For fsspec, apart from `cache_dir`, `cache_size`, `max_requests`, `retries` and `version_by`.
         markers: Files that show the URL to be a folder, where the server lists none.
     """
 
@@ -94,9 +93,11 @@ class RemoteLocation(Location):
     def glob(self, pattern: str | None = None) -> list[Location]:
         root = self
         if pattern is None:
-            host, *parts = self._url.path.split("/")
-            fixed = next((n for n, part in enumerate(parts) if _WILDCARD.search(part)), max(0, len(parts) - 1))
-            root = self._at(self._url._replace(path="/".join([host, *parts[:fixed]])))
+            parts = self._url.path.split("/")
+            # The brackets of a web server's address are no pattern.
+            wild = (n for n, part in enumerate(parts) if WILDCARD.search(part) and (n or not self._url.web))
+            fixed = next(wild, max(1, len(parts) - 1))
+            root = self._at(self._url._replace(path="/".join(parts[:fixed]) or "/" * (fixed > 0)))
             pattern = "/".join(map(unquote, parts[fixed:]) if self._url.web else parts[fixed:])
         return [self._at(url) for url in root._matches([part for part in pattern.split("/") if part not in ("", ".")])]
 
@@ -126,6 +127,10 @@ class RemoteLocation(Location):
 
     def stamp(self) -> None:
         """Asking would cost a request a batch. Each reply says which version it is from, and that is checked."""
+
+    def lasting_stamp(self) -> Version | None:
+        version = self.blob().stamp if self.kind() == "file" else None
+        return version if version and version.tag else None
 
     @property
     def waits(self) -> bool:

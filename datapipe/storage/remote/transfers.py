@@ -1,29 +1,34 @@
 """Many remote reads as one call: merged, concurrent, retried, checked against what was seen before, and cached."""
 
 import asyncio
+import functools
+import math
 import pickle
 import random
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from datapipe.base.errors import DataError, describe
-from datapipe.base.options import integer, plain
+from datapipe.base.options import integer, one_of, plain
+from datapipe.storage.ranges import joined
 from datapipe.storage.remote.background import Runtime, run
 from datapipe.storage.remote.cache import BLOCK_BYTES, BlockCache
-from datapipe.storage.remote.clients import Client, FsspecClient, Reply, S3Client, TransientError, Version
+from datapipe.storage.remote.clients import Client, FsspecClient, Reply, S3Client, TransientError, Version, credentials
 from datapipe.storage.urls import Url
 
 Wanted = tuple[Url, int | None, int | None]
 """A file and a range, with the meaning of a slice."""
 
-OWN_OPTIONS = ("max_requests", "retries", "cache_dir", "cache_size")
+OWN_OPTIONS = ("max_requests", "retries", "cache_dir", "cache_size", "version_by")
 """The `storage_options` that are not for fsspec, and so hold no credentials."""
 REQUEST_BYTES = 8 << 20
 _GAP_BYTES = 2048
 """Reading across a gap this small costs less than the headers of another request."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10
+_S3 = ("s3", "s3a")
+_VERSIONS_BY = ("etag", "time", "size")
 _REMEMBERED = 1 << 18
 _JITTER = random.SystemRandom()
 
@@ -51,6 +56,7 @@ class Transfers:
         options = self._options = dict(storage_options)
         self._requests = integer("storage_options: max_requests", options.pop("max_requests", 128))
         self._retries = integer("storage_options: retries", options.pop("retries", 5), 0)
+        self._version_by = one_of("storage_options: version_by", options.pop("version_by", "etag"), _VERSIONS_BY)
         folder, size = options.pop("cache_dir", None), options.pop("cache_size", None)
         if folder is None and size is not None:
             raise DataError("storage_options: cache_size needs cache_dir, the folder to keep the cache in.")
@@ -58,7 +64,7 @@ class Transfers:
         self._seen: dict[Url, Version] = {}
         self.ranges_ignored = False
         try:
-            self._token: Any = pickle.dumps((options, self._requests))
+            self._token: Any = pickle.dumps((options, self._requests, self._version_by))
         except Exception:  # An option such as a live session, whose client can't be shared.
             self._token = object()
 
@@ -74,7 +80,7 @@ class Transfers:
 
             async def work() -> None:
                 for place, arguments in waiting:
-                    results[place] = await self._attempts(runtime, method, *arguments)
+                    results[place] = await self._attempts(runtime, signer, method, *arguments)
 
             workers = [asyncio.create_task(work()) for _ in range(min(len(calls), self._requests))]
             try:
@@ -84,26 +90,30 @@ class Transfers:
                     worker.cancel()
             return results
 
-        return run(job) if calls else []
+        if not calls:
+            return []
+        signer = credentials() if calls[0][0].scheme in _S3 else None
+        return run(job)
 
-    def _client(self, runtime: Runtime, url: Url) -> Client:
-        kind: Any = S3Client if url.scheme in ("s3", "s3a") else FsspecClient
+    def _client(self, runtime: Runtime, signer: Hashable, url: Url) -> Client:
+        """A client keeps the credentials that it first found, so another `signer` gets a new one."""
         host = () if url.web else (url.user, url.path.partition("/")[0], url.tail)
-        key = (url.scheme, self._token, *host)
+        key = (url.scheme, self._token, signer, *host)
         if key not in runtime.clients:
+            kind: Any = S3Client if url.scheme in _S3 else FsspecClient
             if url.web:
                 from datapipe.storage.remote.web import WebClient
 
-                kind = WebClient
+                kind = functools.partial(WebClient, version_by=self._version_by)
             # botocore writes into the dicts that it is given, so it gets copies.
             runtime.clients[key] = kind(url, plain(self._options), self._requests)
         return runtime.clients[key]
 
-    async def _attempts(self, runtime: Runtime, method: str, url: Url, *arguments: Any) -> Any:
+    async def _attempts(self, runtime: Runtime, signer: Hashable, method: str, url: Url, *arguments: Any) -> Any:
         client = None
         for attempt in range(self._retries + 1):
             try:
-                client = self._client(runtime, url)
+                client = self._client(runtime, signer, url)
                 async with client.slots:
                     return await getattr(client, method)(url, *arguments)
             except Exception as error:
@@ -175,8 +185,10 @@ def check_unchanged(url: Url, version: Version, reply: Reply | None) -> None:
         size, tag = reply.version
         if size == version.size and (tag == version.tag or not (tag and version.tag)):
             return
-    fault = "changed" if reply else "was removed"
-    raise DataError(f"{url}: the file {fault} while it was being read. Build the reader again once it is complete.")
+    fault, advice = "changed" if reply else "was removed", "Build the reader again once it is complete."
+    if url.web and reply is not None and reply.version.size == version.size:
+        advice += ' If mirrors give one file different ETags, set the storage option version_by to "time" or "size".'
+    raise DataError(f"{url}: the file {fault} while it was being read. {advice}")
 
 
 def cut(url: Url, reply: Reply, start: int | None, stop: int | None) -> bytes:
@@ -197,21 +209,17 @@ def _block_starts(start: int, stop: int) -> Iterable[int]:
 
 def _merged(wanted: Sequence[Wanted], whole: bool) -> tuple[list[tuple[Url, int, int | None]], list[list[int]]]:
     """The requests to make, and which of `wanted` each serves. With `whole`, there is one for each file."""
-    by_file = defaultdict(list)
+    groups = defaultdict(list)
     for place, (url, start, stop) in enumerate(wanted):
         start = start or 0
         # An empty range still has to find out whether the file exists.
-        by_file[url].append((start, None if start < 0 or stop is None or stop < 0 else max(stop, start + 1), place))
+        end = math.inf if start < 0 or stop is None or stop < 0 else max(stop, start + 1)
+        groups[url, start < 0 and not whole].append((place, (start, end)))
     spans: list[tuple[Url, int, int | None]] = []
     served: list[list[int]] = []
-    for url, ranges in by_file.items():
-        for number, (start, stop, place) in enumerate(sorted(ranges, key=lambda item: item[0])):
-            _, low, high = spans[-1] if number else (url, 0, 0)
-            near = high is None or (start <= high + _GAP_BYTES and (start < high or high - low < REQUEST_BYTES))
-            if number and (whole or (near and (low < 0) == (start < 0))):
-                spans[-1] = (url, 0 if whole else low, None if high is None or stop is None else max(high, stop))
-                served[-1].append(place)
-            else:
-                spans.append((url, start, stop))
-                served.append([place])
+    for (url, _), group in groups.items():
+        places, ranges = zip(*group, strict=True)
+        for start, end, members in joined(ranges, math.inf) if whole else joined(ranges, _GAP_BYTES, REQUEST_BYTES):
+            spans.append((url, 0 if whole and len(members) > 1 else start, None if end == math.inf else end))
+            served.append([places[member] for member in members])
     return spans, served

@@ -21,7 +21,9 @@ from datapipe.storage.remote.clients import Client, Reply, TransientError, Versi
 from datapipe.storage.urls import Url
 
 _ABSENT = (404, 410)
-_BUSY = (408, 429, 500, 502, 503, 504)
+_BUSY = (408, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
+"""From 520 on, Cloudflare could not reach the server behind it."""
+_TAGS = {"etag": ("ETag", "Last-Modified"), "time": ("Last-Modified",), "size": ()}
 _RANGE_REFUSED = (400, 416, 501)
 _LONGEST_PAUSE = 30
 _LINK = re.compile(r"""<a\s[^>]*?href\s*=\s*(["'])(.*?)\1""", re.IGNORECASE)
@@ -30,8 +32,10 @@ _LINK = re.compile(r"""<a\s[^>]*?href\s*=\s*(["'])(.*?)\1""", re.IGNORECASE)
 class WebClient(Client):
     transient = (TransientError, TimeoutError, EOFError, aiohttp.ClientConnectionError, aiohttp.ClientPayloadError)
 
-    def __init__(self, url: Url, options: dict[str, Any], requests: int) -> None:
+    def __init__(self, url: Url, options: dict[str, Any], requests: int, version_by: str) -> None:
         super().__init__(requests)
+        self._tag_headers = _TAGS[version_by]
+        self._sizes: dict[tuple[Url, str], int] = {}
         session = {
             # aiohttp's default limits a whole download to five minutes, and requoting breaks a redirect's signature.
             "timeout": aiohttp.ClientTimeout(sock_connect=30, sock_read=60),
@@ -56,17 +60,55 @@ class WebClient(Client):
                 raise _refusal(response)
             yield response
 
+    def _tag(self, response: aiohttp.ClientResponse) -> str:
+        # A proxy may mark the tag as weak on some replies only.
+        return next(filter(None, map(response.headers.get, self._tag_headers)), "").removeprefix("W/")
+
     async def get(self, url: Url, start: int, stop: int | None) -> Reply | None:
+        """A server may send only the start of a range, and leave it to the client to ask for the rest."""
+        if (first := await self._get(url, start, stop)) is None:
+            return None
+        pieces, reached = [first.data], first.offset + len(first.data)
+        low, high, _ = slice(start, stop).indices(first.version.size)
+        while first.offset <= low < reached < high:
+            more = await self._get(url, reached, high)
+            if more is None or more.version != first.version:
+                raise TransientError("the file is being written")
+            if not more.offset <= reached < more.offset + len(more.data):
+                break
+            pieces.append(more.data[reached - more.offset :])
+            reached += len(pieces[-1])
+        return first._replace(data=b"".join(pieces))
+
+    async def _size(self, url: Url, tag: str) -> int | None:
+        """For a server that leaves it out of partial replies. Only the headers of the whole file's are waited for."""
+        if (size := self._sizes.get((url, tag))) is None:
+            async with self._request(url.with_credentials()) as response:
+                if response.status != 200 or self._tag(response) != tag:
+                    raise TransientError("the file is being written")
+                size = response.content_length
+            if tag and size is not None:
+                self._sizes[url, tag] = size
+        return size
+
+    async def _get(self, url: Url, start: int, stop: int | None) -> Reply | None:
         part = None if (start, stop) == (0, None) else range_header(start, stop)
         async with self._request(url.with_credentials(), part) as response:
             if response.status in _ABSENT:
                 return None
             encoded = response.headers.get("Content-Encoding", "identity") != "identity"
+            tag = self._tag(response)
             if response.status == 200:
-                return await _from_the_top(response, stop, None if encoded else response.content_length, bool(part))
-            if response.status == 206 and not encoded:
-                return partial_reply(await response.read(), response.headers.get("Content-Range", ""), _tag(response))
-        if part and response.status == 206:  # Part of a gzipped reply can't be decoded.
+                size = None if encoded else response.content_length
+                return await _from_the_top(response, stop, size, tag, ranged=bool(part))
+            data = await response.read() if response.status == 206 and not encoded else None
+        if data is not None:
+            sent = response.headers.get("Content-Range", "").strip()
+            if not (part and sent.endswith("/*")):
+                return partial_reply(data, sent, tag)
+            if (size := await self._size(url, tag)) is not None:
+                return partial_reply(data, f"{sent[:-1]}{size}", tag)
+        if part and response.status == 206:  # Part of a gzipped reply can't be decoded, nor part of no size be placed.
             whole = await self.get(url, 0, None)
             return whole and whole._replace(ranges_ignored=True)
         if response.status == 416 and start == 0:
@@ -116,18 +158,15 @@ class WebClient(Client):
         await (self._fs._session or self._connector).close()
 
 
-async def _from_the_top(response: aiohttp.ClientResponse, stop: int | None, size: int | None, ranged: bool) -> Reply:
+async def _from_the_top(
+    response: aiohttp.ClientResponse, stop: int | None, size: int | None, tag: str, ranged: bool
+) -> Reply:
     if size is not None:
         check_decoded_size(min(size, stop or size), "the download")
     if size is None or stop is None or stop >= size:
         data = await response.read()
-        return Reply(data, 0, Version(len(data), _tag(response)), ranged and (stop is None or stop < len(data)))
-    return Reply(await response.content.readexactly(stop), 0, Version(size, _tag(response)), True)
-
-
-def _tag(response: aiohttp.ClientResponse) -> str:
-    # A proxy may mark the tag as weak on some replies only.
-    return response.headers.get("ETag", "").removeprefix("W/") or response.headers.get("Last-Modified", "")
+        return Reply(data, 0, Version(len(data), tag), ranged and (stop is None or stop < len(data)))
+    return Reply(await response.content.readexactly(stop), 0, Version(size, tag), True)
 
 
 def _refusal(response: aiohttp.ClientResponse) -> OSError:
