@@ -14,5 +14,8 @@ def write_atomically(path: Path, data: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
+    except OSError as error:
+        error.filename = error.filename or os.fspath(path)  # A failed write names no file.
+        raise
     finally:
         draft.unlink(missing_ok=True)

@@ -16,6 +16,7 @@ from datapipe.base.schema import FieldInfo, Schema
 FORMAT = "datapipe-shards"
 VERSION = 1
 INDEX_NAME = "shards.json"
+UNFINISHED_NAME = ".unfinished.json"
 MAX_INDEX_BYTES = 1 << 30
 SHARD_NAME = re.compile(r"shard-[0-9]+-[0-9a-f]{8}\.safetensors")
 _SCHEMA_KEYS: dict[str, type] = {"shape": list, "dims": list, "labels": dict, "mask_axis": int} | dict.fromkeys(

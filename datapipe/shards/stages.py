@@ -1,24 +1,17 @@
 """The stages that end the job which writes shards. The worker that loads a shard's samples also stores them."""
 
 import hashlib
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from tensordict import TensorDict
 
-from datapipe.base.atomic import write_atomically
 from datapipe.base.batch import Batch, Part, Stage
 from datapipe.base.field_names import flatten
 from datapipe.shards.encoding import Encoding
+from datapipe.shards.folder import Run
 from datapipe.shards.format import pack_metadata
 from datapipe.sources.base import tensors_and_text
-
-
-def note_of(folder: Path, number: int) -> Path:
-    """Where a finished shard's entry waits for the index."""
-    return folder / f".shard-{number:05d}.json"
 
 
 class _Storing(Stage):
@@ -73,10 +66,9 @@ def _stored(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 class Save(_Storing):
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, run: Run) -> None:
+        self._run = run
 
     def run(self, batch: Batch) -> None:
         (data, entry), batch.data = batch.data, None
-        write_atomically(self._folder / entry["file"], data)
-        write_atomically(note_of(self._folder, batch.task.number), json.dumps(entry).encode())
+        self._run.save(batch.task.number, data, entry)

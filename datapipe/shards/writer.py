@@ -2,11 +2,11 @@
 
 import itertools
 import json
+import logging
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from datapipe.backends.choice import choose_backend, choose_workers, general_backend
-from datapipe.base.atomic import write_atomically
 from datapipe.base.errors import DataError
 from datapipe.base.options import flag, integer
 from datapipe.base.progress import reporter
@@ -27,17 +26,20 @@ from datapipe.plan.base import Batching, Task
 from datapipe.plan.permutation import permute
 from datapipe.plan.stream import StreamPart, StreamTask
 from datapipe.selection.subsampling import evenly_spaced
+from datapipe.shards.digest import Digest, digest
 from datapipe.shards.encoding import Encoding, common_shape
-from datapipe.shards.format import FORMAT, INDEX_NAME, MAX_INDEX_BYTES, SHARD_NAME, VERSION, pack_schema
-from datapipe.shards.stages import CountBytes, Encode, Save, Tabulate, note_of
+from datapipe.shards.folder import Run, locked, refuse_finished
+from datapipe.shards.format import FORMAT, MAX_INDEX_BYTES, VERSION, pack_schema
+from datapipe.shards.recipe import Recipe, stamp_of_links
+from datapipe.shards.stages import CountBytes, Encode, Save, Tabulate
+from datapipe.sources.base import BaseReader
 from datapipe.sources.indexed import Reader
-from datapipe.storage.fingerprint import fingerprint
 from datapipe.transforms.chain import Chain
 
 _SHARD_BYTES = 64 << 20
 _MAX_SAMPLES_PER_SHARD = 1 << 16
 _SAMPLES_SURVEYED = 8
-_RECIPE = ".unfinished.json"
+_log = logging.getLogger("datapipe")
 
 
 def write_shards(
@@ -55,10 +57,12 @@ def write_shards(
     progress: bool | None = None,
     distributed: bool = False,
     memory_budget: int | str | None = None,
+    resume: bool | None = None,
 ) -> Path:
     """Store the samples of `source`, after its transforms, as tensor shards in the folder `path`.
 
-    The same call again carries on after a failure or a kill, and gives the same files as an unbroken one.
+    The same call again carries on after a failure or a kill, and gives the same files as an unbroken one. A call
+    on a folder that another is writing to is refused.
 
     Args:
         source: A Dataset, a reader, a path or a torch dataset. Random draws are those of epoch 0.
@@ -74,6 +78,8 @@ def write_shards(
         progress: Show a progress bar. The default is to do so on a terminal.
         distributed: Share the work among the ranks of `torch.distributed`, all of which must make this call.
         memory_budget: As for `DataLoader`. It bounds how many shards are made at once, and does not change them.
+        resume: True keeps an interrupted call's shards even where a change to the source could not be noticed, and
+            False never keeps them.
     """
     if "://" in os.fspath(path):
         raise DataError("Shards are written to a local folder. Write them to a disk, then upload the folder.")
@@ -81,17 +87,25 @@ def write_shards(
     dataset, encoding = Dataset._of(source)._on_host(), Encoding.of(shuffle_points, precision)
     size = None if samples_per_shard is None else integer("samples_per_shard", samples_per_shard)
     settings = _Settings(integer("seed", seed, 0), flag("shuffle", shuffle), encoding, flag("metadata", metadata))
-    writer = _Writer(dataset, folder, settings, size, num_workers, memory_budget)
     ranks = torch.distributed.get_world_size() if flag("distributed", distributed) else 1
     rank = torch.distributed.get_rank() if distributed else 0
     shown = rank == 0 and (sys.stderr.isatty() if progress is None else progress)
-    flag("overwrite", overwrite)
-    try:
-        done = from_all_ranks(lambda: set() if rank else writer.prepare(overwrite), ranks)[0]
-        from_all_ranks(lambda: writer.write(done, rank, ranks, shown), ranks)
-        from_all_ranks(lambda: None if rank else writer.finish(), ranks)
-    finally:
-        dataset.reader._release_handles()
+    overwrite, resume = flag("overwrite", overwrite), None if resume is None else flag("resume", resume)
+    # Taken before any sample is loaded, so that what a reader or a transform caches or counts is no part of them.
+    digests = [] if rank else [Digest(part) for part in (dataset.reader, *dataset.transforms)]
+    with ExitStack() as held:
+        held.callback(dataset.reader._release_handles)
+        writer = _Writer(dataset, folder, settings, size, num_workers, memory_budget)
+
+        def prepare() -> tuple[Run, set[int]]:
+            held.enter_context(locked(folder, overwrite))
+            return writer.prepare(digests, overwrite, resume)
+
+        if len(set(from_all_ranks(writer.division, ranks))) > 1:
+            raise DataError(f"{folder}: the ranks differ in their samples or options. All must make the same call.")
+        run, done = from_all_ranks(lambda: None if rank else prepare(), ranks)[0]  # type: ignore[misc]
+        counts = from_all_ranks(lambda: writer.write(run._replace(folder=folder), done, rank, ranks, shown), ranks)
+        from_all_ranks(lambda: None if rank else writer.finish(run, len(done) + sum(counts)), ranks)
     return folder
 
 
@@ -145,50 +159,54 @@ class _Writer:
     def _numbers(self) -> Iterable[int]:
         return itertools.count() if self._total is None else range(-(-self._total // self._size))
 
-    def prepare(self, overwrite: bool) -> set[int]:
-        """Returns the shards that an earlier run of this same call finished."""
-        job, folder = self._encoding, self._folder
-        settings = (self._total, self._size, *self._settings, re.sub(r" at 0x\w+", "", repr(self._dataset.transforms)))
-        # With `overwrite` in the recipe, only a run that was allowed to replace an index can resume beside one.
-        recipe = json.dumps([repr(settings), overwrite, fingerprint(job.reader._source_locations)]).encode()
-        resuming = (folder / _RECIPE).exists() and (folder / _RECIPE).read_bytes() == recipe
-        notes = sorted(folder.glob(".shard-*.json")) if resuming else []
-        entries = {int(note.stem.removeprefix(".shard-")): json.loads(note.read_bytes()) for note in notes}
-        if entries:
-            # A transform's repr does not tell all that it does, but what it makes can be compared.
-            number = min(entries)
-            again = job(self._task(number, self._size), alone=True).data
-            job.release()
-            resuming = again is not None and json.dumps(again[1]) == json.dumps(entries[number])
-        if (folder / INDEX_NAME).exists() and not overwrite and not resuming:
-            raise FileExistsError(f"{folder} already holds shards. To replace them, pass overwrite=True (--overwrite).")
-        folder.mkdir(parents=True, exist_ok=True)
-        if not resuming:
-            for note in folder.glob(".shard-*.json"):
-                note.unlink()
-            write_atomically(folder / _RECIPE, recipe)
-            return set()
-        files = {number: folder / entry["file"] for number, entry in entries.items()}
-        return {
-            number
-            for number, file in files.items()
-            if file.exists() and file.stat().st_size == entries[number]["bytes"]
-        }
+    def division(self) -> str:
+        """A digest of which samples go in which shard, and in what form."""
+        return digest([self._total, self._size, self._settings, getattr(self._dataset.reader, "indices", None)])
 
-    def write(self, done: set[int], rank: int, ranks: int, progress: bool) -> None:
+    def _recipe(self, digests: list[Digest], overwrite: bool) -> tuple[str, str | None]:
+        """A name for this call, and why it may stay the same after a change."""
+        origins = [origin for own in digests for part in own.holding(BaseReader) for origin in part._source_locations]
+        recipe = Recipe(digests, origins, lambda location: str(location) == str(self._folder))
+        # With `overwrite` in the recipe, only a run that was allowed to replace an index can resume beside one.
+        return digest([recipe.name, stamp_of_links(recipe.links()), self.division(), overwrite]), recipe.doubt
+
+    def prepare(self, digests: list[Digest], overwrite: bool, resume: bool | None) -> tuple[Run, set[int]]:
+        """The run, and the shards that an earlier call with the same recipe finished."""
+        folder, (name, doubt), run = self._folder, self._recipe(digests, overwrite), Run.unfinished(self._folder)
+        if run is None or run.recipe != name:
+            refuse_finished(folder, overwrite)
+        elif resume is not False and (entries := run.entries()) and self._repeats(*min(entries.items())):
+            if doubt and resume:
+                _log.warning("%s: the shards of an earlier call are kept, but may be stale: %s.", folder, doubt)
+            if not doubt or resume:
+                return run, set(entries)
+            _log.warning("%s: all shards are written again, since %s. resume=True would keep them.", folder, doubt)
+        return Run.start(folder, name), set()
+
+    def _repeats(self, number: int, entry: dict[str, Any]) -> bool:
+        """Whether a shard comes out as it did. That shows much of what no digest covers."""
+        again = self._encoding(self._task(number, self._size), alone=True).data
+        self._encoding.release()
+        return again is not None and json.dumps(again[1]) == json.dumps(entry)
+
+    def write(self, run: Run, done: set[int], rank: int, ranks: int, progress: bool) -> int:
+        """Returns how many shards this rank wrote."""
+
         def mine(numbers: Iterable[int]) -> Iterator[int]:
             return (number for number in numbers if number % ranks == rank and number not in done)
 
-        job = self._encoding.with_stages([*self._encoding.stages, Save(self._folder)])
+        job = self._encoding.with_stages([*self._encoding.stages, Save(run)])
         backend = choose_backend(general_backend(job.reader), job.reader)
         backend.open(job, self._workers)
         tasks = (self._task(number, self._size) for number in mine(self._numbers()))
         total = self._total and sum(1 for _ in mine(self._numbers()))
+        written = 0
         with closing(backend), reporter("Writing shards", progress) as report:
-            for written, loaded in enumerate(backend.run(tasks), 1):
+            for loaded in backend.run(tasks):
                 if loaded.ended:
                     break
-                report(written, total)
+                report(written := written + 1, total)
+        return written
 
     def _stored_schema(self, shapes: list[dict[str, list[int | None]]]) -> Schema:
         """The source's schema, fitted to the shapes that were written to each shard."""
@@ -199,16 +217,20 @@ class _Writer:
             fields[name] = resized(fields[name], 0, found[name][0])
         return Schema(fields)
 
-    def finish(self) -> None:
-        folder, shards, fields, shapes = self._folder, [], None, []
-        for number in self._numbers():
-            if self._total is None and not note_of(folder, number).exists():
-                break
-            shards.append(entry := json.loads(note_of(folder, number).read_bytes()))
+    def finish(self, run: Run, count: int) -> None:
+        entries, shards, fields, shapes = run.entries(), [], None, []
+        run.check_current()
+        for number in range(count):
+            if number not in entries:
+                raise DataError(
+                    f"{run.folder}: shard {number} was written, but is not here. All ranks must see this one folder, "
+                    "and nothing else may change it. Run the call again."
+                )
+            shards.append(entry := entries[number])
             own = entry.pop("fields")
             shapes.append(entry.pop("shapes"))
             if own != (fields := own if fields is None else fields):
-                (folder / _RECIPE).unlink()  # Or a rerun would keep the odd shard, whatever was put right.
+                run.abandon()  # Or a rerun would keep the odd shard, whatever was put right.
                 raise DataError(
                     f"All samples must have the same fields and dtypes, but shard 0 has {fields} and shard {number} "
                     f"has {own}. Choose fields, or add a Cast transform."
@@ -218,10 +240,4 @@ class _Writer:
         index = json.dumps(head | {"schema": pack_schema(self._stored_schema(shapes)), "shards": shards})
         if len(index) > MAX_INDEX_BYTES:
             raise DataError(f"The index would be over {MAX_INDEX_BYTES:,} bytes. Pass metadata=False.")
-        write_atomically(folder / INDEX_NAME, index.encode())
-        listed = {shard["file"] for shard in shards}
-        for file in folder.iterdir():
-            scrap = file.name.startswith((".shard-", "..shard-", f".{INDEX_NAME}.", f".{_RECIPE}."))
-            if scrap or (SHARD_NAME.fullmatch(file.name) and file.name not in listed):
-                file.unlink()
-        (folder / _RECIPE).unlink()
+        run.finish(index.encode(), {shard["file"] for shard in shards})

@@ -95,7 +95,10 @@ class Splits:
         if materialize.shuffle and not isinstance(order, bool) and isinstance(as_order(order), Weighted):
             raise DataError("materialize.shuffle would move the samples away from their weights. Leave it out.")
         redo = materialize.path is not None and not materialize.freeze_draws
-        return sources.open(self._transforms["transforms"], redo_subsampling=redo)
+        opened = sources.open(self._transforms["transforms"], redo_subsampling=redo)
+        for source in opened.values() if materialize.path is not None else ():
+            _ = source.digests  # Every rank takes them now, before any split has been read.
+        return opened
 
     @property
     def normalize(self) -> Normalize | None:

@@ -1,5 +1,6 @@
 """What a DataSpec keeps between runs: statistics and shards, each named after what it was made from."""
 
+import json
 import logging
 import os
 from contextlib import ExitStack, suppress
@@ -8,18 +9,20 @@ from typing import Any, NamedTuple
 
 import filelock
 
+from datapipe.base.atomic import write_atomically
 from datapipe.base.errors import DataError
 from datapipe.base.field_names import flatten
 from datapipe.base.ranks import from_all_ranks, joined_ranks, launched_world_size, sharing_ranks
 from datapipe.base.rng import BatchKeys
 from datapipe.pipeline.dataset import Dataset
 from datapipe.selection.subsampling import as_groups, subsample
-from datapipe.shards.format import INDEX_NAME, VERSION
+from datapipe.shards.digest import digest
+from datapipe.shards.format import INDEX_NAME
+from datapipe.shards.recipe import Recipe, stamp_of_links
 from datapipe.shards.writer import write_shards
 from datapipe.sources.base import BaseReader
 from datapipe.sources.detection import open_reader
 from datapipe.sources.indexed import Reader
-from datapipe.spec.digest import digest
 from datapipe.spec.identity import SplitSource, contents, files, fixed_transforms, identity, probes
 from datapipe.spec.sections import MaterializeSpec, NormalizeSpec
 from datapipe.stats.compute import compute_stats
@@ -59,12 +62,15 @@ def statistics(source: SplitSource, wanted: NormalizeSpec, shards_path: str | No
         def look() -> tuple[Path | None, Stats | None]:
             if wanted.stats_file is not None:
                 return None, Stats.load(wanted.stats_file)
-            if (file := _stats_file(source, wanted, shards_path, work.seed)) is None:
+            file, doubt = _stats_file(source, wanted, shards_path, work.seed)
+            if file is None:
                 return None, None
             with suppress(OSError):  # A read-only cache can still be read.
                 held.enter_context(_lock(file))
             with suppress(DataError):  # It is missing or damaged.
-                return file, Stats.load(file)
+                kept = Stats.load(file)
+                _warn_of(doubt, file)
+                return file, kept
             return file, None
 
         file, stats = from_all_ranks(lambda: look() if leads else (None, None), work.sharing)[0]
@@ -88,16 +94,45 @@ def statistics(source: SplitSource, wanted: NormalizeSpec, shards_path: str | No
         return stats
 
 
-def _stats_file(source: SplitSource, wanted: NormalizeSpec, shards_path: str | None, seed: int) -> Path | None:
-    folder: str | Path | None = wanted.cache_dir or shards_path
-    if folder is None:
-        known = files(source.reader, source.config)
-        if not known or any(location.remote for location in known):
-            return None  # A change could go unnoticed, so keeping them is left for the user to ask for.
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "datapipe", "stats")
-    made_from = identity(source, source.reader, len(source.transforms))
-    name = digest([made_from, wanted.input_keys, wanted.channel_axis, wanted.masks, seed])
-    return Path(folder).expanduser().absolute() / f"stats-{name}.json"
+def _stats_file(
+    source: SplitSource, wanted: NormalizeSpec, shards_path: str | None, seed: int
+) -> tuple[Path | None, str | None]:
+    """Where the statistics are kept, if they are, and why they might be stale."""
+    asked = wanted.cache_dir or shards_path
+    if asked is None and not files(source.reader, source.config):
+        return None, None
+    name, recipe = identity(source, source.reader, len(source.transforms))
+    if asked is None and recipe.doubt:
+        return None, None  # A change could go unnoticed, so keeping them is left for the user to ask for.
+    folder = Path(asked or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "datapipe", "stats"))
+    name = digest([name, wanted.input_keys, wanted.channel_axis, wanted.masks, seed])
+    return _place(recipe, folder, name, "stats-{}.json"), recipe.doubt
+
+
+def _place(recipe: Recipe, folder: Path, name: str, template: str) -> Path:
+    """Where the result called `name` belongs, given the state of the files that the source's own link to.
+
+    Finding those means opening every file, so they are noted. While none of them changes, the list can't either.
+    """
+    folder = folder.expanduser().absolute()
+    note = folder / f".links-{name}.json"
+
+    def place(links: list[str]) -> Path:
+        return folder / template.format(digest([name, stamp_of_links(links)]))
+
+    with suppress(OSError, ValueError):
+        if (known := place(json.loads(note.read_bytes()))).exists():
+            return known
+    links = recipe.links()
+    with suppress(OSError):  # A read-only cache can still be read.
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(note, json.dumps(links).encode())
+    return place(links)
+
+
+def _warn_of(doubt: str | None, kept: Path) -> None:
+    if doubt:
+        _log.warning("%s is used again, but may be stale: %s. Delete it if the data has changed.", kept, doubt)
 
 
 def materialized(name: str, source: SplitSource, wanted: MaterializeSpec, work: Work) -> tuple[Any, list[Any]]:
@@ -116,9 +151,11 @@ def materialized(name: str, source: SplitSource, wanted: MaterializeSpec, work: 
 
         def look() -> tuple[Path, int, bool]:
             count = _stored_transforms(source, wanted.freeze_draws)
-            key = digest([identity(source, source.whole, count), options, VERSION])
-            folder = Path(str(wanted.path)).expanduser().absolute() / f"{name}-{key}"
-            if not (folder / INDEX_NAME).exists():
+            key, recipe = identity(source, source.whole, count)
+            folder = _place(recipe, Path(str(wanted.path)), digest([key, options]), name + "-{}")
+            if (folder / INDEX_NAME).exists():
+                _warn_of(recipe.doubt, folder)
+            else:
                 held.enter_context(_lock(folder))
             return folder, count, (folder / INDEX_NAME).exists()
 
@@ -129,7 +166,8 @@ def materialized(name: str, source: SplitSource, wanted: MaterializeSpec, work: 
         if not ready:
             _log.info("Writing the %s split to %s.", name, folder)
             stored = Dataset(source.whole, transforms=source.transforms[:count], pin_memory=False)
-            write_shards(stored, folder, num_workers=work.workers_for(source.whole), distributed=writers > 1, **options)
+            workers = work.workers_for(source.whole)
+            write_shards(stored, folder, num_workers=workers, distributed=writers > 1, resume=True, **options)
     source.whole._release_handles()
     groups = None if source.whole is source.reader else source.config["coordinated_subsampling"]
     reader = open_reader(folder, format="shards", coordinated_subsampling=groups, pin_memory=source.reader.pin_memory)

@@ -1,9 +1,12 @@
 """Telling whether a source or a transform has changed since an earlier run, and whether it is random."""
 
+import functools
 import itertools
 import random
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,28 +14,37 @@ import torch
 from datapipe.base.field_names import flatten
 from datapipe.base.rng import SampleKey, Scope, globals_restored, seed_globals
 from datapipe.selection.subsampling import evenly_spaced
+from datapipe.shards.digest import GENERATORS, Digest, digest
+from datapipe.shards.recipe import Recipe
 from datapipe.sources.adapters import is_path
+from datapipe.sources.base import BaseReader
 from datapipe.sources.indexed import Reader
 from datapipe.sources.stream import Share
-from datapipe.spec.digest import digest, generators_in
 from datapipe.storage.discovery import locate
-from datapipe.storage.fingerprint import fingerprint
 from datapipe.storage.location import Location
 from datapipe.transforms.base import Compose
 from datapipe.transforms.chain import Chain
 
 _PROBES = 3
+_KEPT = re.compile(r"(train|val|test|stats)-[0-9a-f]{24}(\.json)?")
 
 
-class SplitSource(NamedTuple):
+@dataclass(frozen=True)
+class SplitSource:
     """One split before anything is stored. `whole` is `reader` without its subsampling, where that is to be redone."""
 
     reader: Any
     whole: Any
     config: dict[str, Any]
     transforms: list[Callable[[Any], Any]]
-    recipes: list[str]
-    """The digest of each transform."""
+
+    @functools.cached_property
+    def digests(self) -> list[Digest]:
+        """Of `whole` and each transform. Ask before they run, so that what they cache or count is no part of them."""
+        # Credentials change, and the data does not. Subsampling may be redone after storing.
+        unused = ("storage_options", "coordinated_subsampling")
+        config = {name: value for name, value in sorted(self.config.items()) if name not in unused}
+        return [Digest([self.whole, config]), *map(Digest, self.transforms)]
 
 
 def probes(reader: Any, epoch: int = 0) -> list[tuple[Any, SampleKey]]:
@@ -63,21 +75,20 @@ def files(reader: Any, config: Mapping[str, Any]) -> Sequence[Location]:
     return [location for location in given if location.remote or location.kind() is not None]
 
 
-def identity(source: SplitSource, reader: Any, count: int) -> str:
-    """A digest of what `reader` gives after the first `count` transforms."""
-    # Credentials change, and the data does not. Subsampling that is redone afterwards is not stored.
-    unused = ["storage_options", *(["coordinated_subsampling"] if reader is not source.reader else [])]
-    config = {name: value for name, value in sorted(source.config.items()) if name not in unused}
-    inner = getattr(reader, "reader", reader)
-    chosen = (len(reader), getattr(reader, "indices", None)) if isinstance(reader, Reader) else None
+def identity(source: SplitSource, reader: Any, count: int) -> tuple[str, Recipe]:
+    """A name for what `reader` gives after the first `count` transforms, and the recipe that is part of it."""
+    digests = source.digests[: count + 1]
+    origins = [origin for own in digests for part in own.holding(BaseReader) for origin in part._source_locations]
+    recipe = Recipe(digests, [*origins, *files(reader, source.config)], lambda at: bool(_KEPT.fullmatch(at.name)))
     samples = probes(reader)
     seen = [contents(samples)]
     if (chain := Chain(source.transforms[:count], reader._known_schema())).runs_user_code:
-        # Users' code may depend on globals, helpers and files, whose changes only its results show.
+        # Users' code may depend on things that no digest covers, whose changes only its results show.
         with globals_restored():
             seen.append(contents([(chain.on_sample(data, key, seeds=True), key) for data, key in samples]))
-    stamp = fingerprint(files(reader, source.config))
-    return digest([config, type(getattr(inner, "dataset", inner)), chosen, stamp, source.recipes[:count], seen])
+    # Subsampling that is redone afterwards is not stored.
+    subsampling = None if reader is source.whole else source.config["coordinated_subsampling"]
+    return digest([recipe.name, subsampling, seen]), recipe
 
 
 def fixed_transforms(reader: Any, transforms: Sequence[Callable[[Any], Any]]) -> int:
@@ -86,7 +97,7 @@ def fixed_transforms(reader: Any, transforms: Sequence[Callable[[Any], Any]]) ->
     with globals_restored():
         for count, transform in enumerate(transforms):
             schema = Chain(transforms[:count], reader._known_schema()).schema
-            own = generators_in(transform)
+            own = Digest(transform).holding(GENERATORS)
             for samples in (first, second):
                 for place, (data, key) in enumerate(samples):
                     before = _states(own)

@@ -14,7 +14,6 @@ from datapipe.sources.adapters import as_reader, is_path
 from datapipe.sources.detection import open_reader
 from datapipe.sources.splitting import split
 from datapipe.spec.base import is_config
-from datapipe.spec.digest import digest
 from datapipe.spec.identity import SplitSource, files
 
 _log = logging.getLogger("datapipe")
@@ -47,8 +46,6 @@ class Sources:
 
     def open(self, transforms: list[Callable[[Any], Any]], *, redo_subsampling: bool) -> dict[str, SplitSource]:
         """Each split by name. With `redo_subsampling`, one that is subsampled is also opened whole."""
-        # Taken before any transform has run, so that what one caches or counts is no part of it.
-        recipes = [digest(transform) for transform in transforms]
         given = {"source": self.source, "val_source": self.val_source, "test_source": self.test_source}
         configs = {place: self._config(place, source) for place, source in given.items() if source is not None}
         if self.format is not None and not any(map(is_path, given.values())):
@@ -62,7 +59,7 @@ class Sources:
             if redo_subsampling and known.get("coordinated_subsampling"):
                 wholes = self._readers(place, config | {"coordinated_subsampling": None})
             for name, reader in readers.items():
-                opened[name] = SplitSource(reader, wholes[name], known, transforms, recipes)
+                opened[name] = SplitSource(reader, wholes[name], known, transforms)
                 if place != "source":
                     _warn_of_shared_files(opened["train"], opened[name], place)
         return opened

@@ -1,32 +1,71 @@
-"""Telling whether a reader's files have changed, without reading them."""
+"""Telling whether files have changed since an earlier run, without reading them."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+import itertools
+import os
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import NamedTuple
 
+from datapipe.storage.local import LocalLocation
 from datapipe.storage.location import Location, Origin
+from datapipe.storage.paths import leads_back
+from datapipe.storage.waiting import side_by_side
+
+_MAX_URLS = 10_000
+_AT_ONCE = 1 << 12
+_COARSEST_CLOCK = 2
+"""In seconds. Some file systems keep times of change only this finely."""
+
+Skip = Callable[[Location], bool]
 
 
-def fingerprint(origins: Iterable[Origin]) -> str:
-    """A digest of the names, sizes and times of change of these files, and of all files in these folders.
-
-    For a URL it covers only the name, and for an origin that is no path, the name and the stamp.
-    """
-    digest = hashlib.sha256()
-    for origin in origins:
-        if not isinstance(origin, Location):
-            digest.update(ascii((str(origin), origin.stamp())).encode())
-            continue
-        for file in _files(origin):
-            stamp = file.stamp()
-            # The inode differs between machines that mount one file system.
-            digest.update(ascii((str(file), stamp[:2] if isinstance(stamp, tuple) else None)).encode())
-    return digest.hexdigest()
+class Fingerprint(NamedTuple):
+    name: str
+    doubt: str | None = None
+    """Why the name may stay the same after a change, if it may."""
 
 
-def _files(location: Location) -> Iterator[Location]:
-    if location.remote or location.kind() != "folder":
-        yield location
-        return
-    for child, is_folder in sorted(location.children(), key=lambda entry: entry[0].name):
-        if child.name.startswith(".z") or not child.name.startswith("."):
-            yield from _files(child) if is_folder else [child]
+def fingerprint(origins: Iterable[Origin], skip: Skip = lambda _: False) -> Fingerprint:
+    """A digest of the names and lasting stamps of these origins, and of all files in those that are local folders."""
+    distinct = list({str(origin): origin for origin in origins}.values())
+    urls = [origin for origin in distinct if isinstance(origin, Location) and origin.remote]
+    if len(urls) > _MAX_URLS:
+        local = fingerprint((origin for origin in distinct if not getattr(origin, "remote", False)), skip)
+        name = hashlib.sha256(ascii([local.name, *map(str, urls)]).encode()).hexdigest()
+        return Fingerprint(name, f"a server is not asked for the versions of more than {_MAX_URLS:,} files")
+    digest, doubt, settled = hashlib.sha256(), None, 0.0
+    files = (file for origin in distinct for file in files_in(origin, skip))
+    while some := list(itertools.islice(files, _AT_ONCE)):
+        for file, stamp in zip(some, side_by_side(_stamp, some, waits=some[0].waits), strict=True):
+            digest.update(ascii((str(file), stamp)).encode())
+            if stamp is None:
+                doubt = doubt or f"{file} gives no ETag, time or other stamp of its contents"
+            elif isinstance(file, LocalLocation) and isinstance(stamp, tuple) and not stamp[2] % 10**9:
+                settled = max(settled, stamp[2] / 1e9 + _COARSEST_CLOCK)
+    # Until such a clock has moved on, a file could be written again and keep its stamp.
+    time.sleep(max(0, min(_COARSEST_CLOCK, settled - time.time())))
+    return Fingerprint(digest.hexdigest(), doubt)
+
+
+def _stamp(origin: Origin) -> Hashable:
+    try:
+        return origin.lasting_stamp()
+    except FileNotFoundError:
+        return "absent"
+
+
+def files_in(origin: Origin, skip: Skip) -> Iterator[Origin]:
+    """The files below a local folder, but for hidden ones that are not Zarr's. Any other origin stands for itself."""
+
+    def below(folder: Location, above: tuple[str, ...]) -> Iterator[Origin]:
+        above = (*above, os.path.realpath(str(folder)))
+        for child, is_folder in sorted(folder.children(), key=lambda entry: entry[0].name):
+            if (child.name.startswith(".") and not child.name.startswith(".z")) or skip(child):
+                continue
+            if not is_folder:
+                yield child
+            elif not (os.path.islink(str(child)) and leads_back(str(child), above)):
+                yield from below(child, above)
+
+    return below(origin, ()) if isinstance(origin, LocalLocation) and origin.kind() == "folder" else iter([origin])

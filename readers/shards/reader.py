@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,14 @@ from datapipe.readers.shards.windows import behind_samples, number_windows
 from datapipe.selection.crops import Crop
 from datapipe.selection.subsampling import check_mask_name, subsampled
 from datapipe.selection.windows import TimeWindow
-from datapipe.shards.format import INDEX_NAME, MAX_INDEX_BYTES, parse_index, unpack_metadata, unpack_schema
+from datapipe.shards.format import (
+    INDEX_NAME,
+    MAX_INDEX_BYTES,
+    UNFINISHED_NAME,
+    parse_index,
+    unpack_metadata,
+    unpack_schema,
+)
 from datapipe.sources.base import Metadata
 from datapipe.sources.request import ColumnRequest
 from datapipe.storage.discovery import find_files, locate
@@ -43,7 +50,7 @@ class TensorShardsReader(CatalogReader):
         **reader_options: As for `Reader`.
     """
 
-    markers = (INDEX_NAME,)
+    markers = (INDEX_NAME, UNFINISHED_NAME)
     _reads_whole_shards = True
 
     def __init__(
@@ -166,8 +173,12 @@ def _viewed(column: Column, dtype: torch.dtype) -> Column:
 
 
 def _folders(path: Any, storage_options: Mapping[str, Any] | None) -> list[Location]:
-    if not isinstance(path, str) and not hasattr(path, "__fspath__"):
-        return [folder for item in path for folder in _folders(item, storage_options)]
+    if isinstance(path, Mapping) or not isinstance(path, str | os.PathLike | Iterable):
+        raise DataError(f"path must be a folder of shards, its URL, or a list of them, not a {type(path).__name__}.")
+    if not isinstance(path, str | os.PathLike):
+        if not (folders := [folder for item in path for folder in _folders(item, storage_options)]):
+            raise DataError("path is an empty list, so there are no samples.")
+        return folders
     folder = locate(os.fspath(path).removesuffix(f"/{INDEX_NAME}"), storage_options)
     is_pattern = any(sign in str(folder) for sign in "*{") and (folder.remote or folder.kind() is None)
     return find_files(path, (), (INDEX_NAME,), None, storage_options).locations if is_pattern else [folder]
