@@ -1,13 +1,16 @@
 """The backend contract."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from datapipe.base.rng import HomeThread
 from datapipe.pipeline.job import Job, Loaded
 from datapipe.plan.base import Plan
 from datapipe.plan.order import Order
+from datapipe.plan.stream import StreamPlan
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Backend(ABC):
     workers: Workers
     plan: Plan | None
     """Where the tasks come from, for a backend that reads ahead by the order."""
+    _home = HomeThread()
 
     @classmethod  # noqa: B027
     def check_runtime(cls) -> None:
@@ -53,7 +57,7 @@ class Backend(ABC):
 
     def open(self, job: Job, workers: Workers, plan: Plan | None = None) -> None:
         """Called once. Refuse here what can't be run, and start workers only when `run` needs them."""
-        self.job, self.workers, self.plan = job, workers, plan
+        self.job, self.workers, self.plan, self._home = job, workers, plan, HomeThread()
         job.fetch_room = job.budget.read_ahead // (workers.ahead + 2)
 
     @abstractmethod
@@ -65,8 +69,17 @@ class Backend(ABC):
 
     def run_here(self, tasks: Iterator[Any]) -> Iterator[Loaded]:
         """Load in the calling thread."""
+        shared = isinstance(self.plan, StreamPlan) and self.plan.batching.world_size > 1
         for task in tasks:
-            yield self.job(task, alone=True)
+            alone = self._home.may_seed()
+            if shared and not alone and self.job.stages[0].runs_user_code:
+                shared = False
+                warnings.warn(
+                    f"{self.job.reader!r} is read on a side thread, where the global generators are not seeded. If its "
+                    'order draws from them, the ranks\' shares overlap. Pass backend="torch" and num_workers=1.',
+                    stacklevel=1,
+                )
+            yield self.job(task, alone=alone)
 
     def close(self) -> None:  # noqa: B027
         """Stop the workers. A later `run` starts new ones."""

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import multiprocessing
+import multiprocessing.util
 import pickle
 import threading
 import warnings
@@ -16,6 +17,7 @@ import torch
 
 from datapipe.backends.base import Backend, Workers
 from datapipe.backends.packing import Failure, pack, unpack
+from datapipe.base.devices import spare_graph_captures
 from datapipe.base.errors import DataError, describe
 from datapipe.base.memory import Memory, raw_bytes
 from datapipe.base.options import flag, one_of
@@ -23,6 +25,7 @@ from datapipe.pipeline.job import Job, Loaded
 from datapipe.sources.stream import StreamReader
 
 _SHARED_FROM = 1 << 16
+_GRACE_SECONDS = 2.0
 
 
 class _PackedBatch:
@@ -44,6 +47,7 @@ class _PackedBatch:
 
     def pin_memory(self) -> Loaded:
         """torch calls this on a thread of its own, so the training thread copies nothing."""
+        spare_graph_captures()
         return self.opened(Memory(pinned=True))
 
 
@@ -106,6 +110,21 @@ class _Feed:
 
     def __iter__(self) -> Iterator[Any]:
         return self.tasks
+
+
+def _stop_pinning(iterator: Any) -> None:
+    """End torch's pinning thread while the workers can still finish their messages to it.
+
+    If one has died in mid-message, the thread waits for the rest for ever, and torch would wait for the thread.
+    """
+    if (thread := vars(iterator).pop("_pin_memory_thread", None)) is None:
+        return
+    results = iterator._worker_result_queue
+    iterator._pin_memory_thread_done_event.set()
+    results.cancel_join_thread()
+    results.put((None, None))  # It wakes a thread that has nothing to do.
+    thread.join(_GRACE_SECONDS)
+    results.close()
 
 
 class TorchLoader(Backend):
@@ -183,6 +202,8 @@ class TorchLoader(Backend):
         with warnings.catch_warnings(), torch.cuda.device(self.job.device) if on_gpu else nullcontext():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             if self._loader is None:
+                # Workers inherit this folder for their sockets. One that is ended could not remove a folder of its own.
+                multiprocessing.util.get_temp_dir()
                 worker = _Worker(self.job, self.workers)
                 self._loader = torch.utils.data.DataLoader(
                     worker,
@@ -231,6 +252,7 @@ class TorchLoader(Backend):
         iterator, self._iterator, self._loader = self._iterator, None, None
         if iterator is None:
             return
+        _stop_pinning(iterator)
         if iterator._tasks_outstanding:
             # torch would wait five seconds for each busy worker, and must not take their end for a crash.
             if iterator._worker_pids_set:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from datapipe.backends.base import Backend
+from datapipe.base.devices import spare_graph_captures
 from datapipe.pipeline.fetching import BatchBytes, Fetcher
 from datapipe.pipeline.job import Job, Loaded
 from datapipe.pipeline.read_ahead import Holdable, ReadAhead
@@ -43,6 +44,8 @@ class _Slot:
 def _work(job: Job, queue: "SimpleQueue[_Slot | None]") -> None:
     if job.device is not None and job.device.type == "cuda":  # pragma: no cover - needs CUDA
         torch.cuda.set_device(job.device)  # Or pinning would start a context on GPU 0.
+    if job.memory.pinned:
+        spare_graph_captures()
     while slot := queue.get():
         try:
             task = slot.task

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from datapipe.base.devices import sent
 from datapipe.base.errors import DataError, ShapeError, listing
 from datapipe.base.memory import Memory, bytes_in
 
@@ -158,7 +159,7 @@ class Joined(Packed):
         return self.holding(rows.squeeze(self.axis + 1).movedim(0, self.axis))
 
     def for_rows(self, each: torch.Tensor) -> torch.Tensor:
-        counts = torch.tensor(self.known_counts, device=each.device)
+        counts = sent(np.array(self.known_counts, np.int64), each.device)
         return each.repeat_interleave(counts, 0, output_size=self.values.shape[self.axis])
 
 

@@ -1,15 +1,19 @@
 """The memory that batches are read into, and the step from NumPy to torch."""
 
+import copy
+import dataclasses
 import math
 import mmap
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
+from datapipe.base.devices import HOST
 from datapipe.base.errors import DataError
 
 _POOLED_FROM = 1 << 16
@@ -50,15 +54,43 @@ def as_tensor(value: Any, name: str, *, copy: bool = False) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def copied(value: Any) -> Any:
-    """`value` with its tensors, arrays, lists and dicts copied, at any depth."""
+def copied(value: Any, around: tuple[int, ...] = ()) -> Any:
+    """`value` with its tensors, arrays and containers copied, at any depth. Other objects are shared.
+
+    `around` has the ids of the containers that hold it, which it may refer back to.
+    """
+    kind = type(value)
+    if kind in (int, str, float):
+        return value
     if hasattr(value, "clone"):
         return value.clone()
-    if type(value) is dict:
-        return {key: copied(item) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(map(copied, value))
-    return value.copy() if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if kind is dict:
+        return {key: copied(item, around) for key, item in value.items()}
+    if kind in (tuple, list):
+        return kind([copied(item, around) for item in value])
+    if kind is MappingProxyType:
+        return MappingProxyType(copied(dict(value), around))
+    if id(value) in around:
+        return value
+    try:
+        if (parts := _parts(value)) is None:
+            return value
+        # Only the class knows how it is rebuilt. Its parts come ready: `deepcopy` of a row copies the whole table.
+        return copy.deepcopy(value, {id(part): copied(part, (*around, id(value))) for part in parts})
+    except (TypeError, KeyError):
+        return value  # It can't be copied, as a mapping over an open file can't.
+
+
+def _parts(value: Any) -> list[Any] | None:
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if isinstance(value, list | tuple | deque):
+        return list(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return list(vars(value).values()) if isinstance(value, SimpleNamespace) else None
 
 
 def bytes_in(value: Any) -> int:
@@ -110,7 +142,7 @@ class Memory:
         size = math.prod(shape) * dtype.itemsize
         if self.pinned and size:
             # torch's host allocator reuses a block only when the copies that read it have finished.
-            return np.ndarray(shape, dtype, torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy())
+            return np.ndarray(shape, dtype, self.empty_tensor((size,), torch.uint8).numpy())
         if size < _POOLED_FROM:
             return np.empty(shape, dtype)
         capacity = 1 << (size - 1).bit_length()
@@ -139,7 +171,7 @@ class Memory:
     def empty_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if self.pinned or size < _POOLED_FROM:
-            return torch.empty(shape, dtype=dtype, pin_memory=self.pinned)
+            return torch.empty(shape, dtype=dtype, device=HOST, pin_memory=self.pinned)
         return torch.from_numpy(self.empty((size,), np.uint8)).view(dtype).view(shape)
 
     def release(self) -> None:

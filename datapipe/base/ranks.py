@@ -2,7 +2,9 @@
 
 import os
 import sys
+import weakref
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +13,8 @@ from datapipe.base.errors import DataError, describe
 from datapipe.base.options import flag, integer
 
 T = TypeVar("T")
+_PATIENCE = timedelta(days=7)
+_SIDE_GROUPS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 def joined_ranks() -> tuple[int, int] | None:
@@ -56,17 +60,29 @@ def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return int(rank), int(world_size)
 
 
+def _side_group() -> Any:
+    """The group in which ranks wait for each other's passes over the data. All ranks must ask for it together.
+
+    The training's own group may give up after ten minutes, and with NCCL would use whichever GPU is current.
+    """
+    world = torch.distributed.group.WORLD  # Destroying it ends every other group too.
+    if world not in _SIDE_GROUPS:
+        _SIDE_GROUPS[world] = torch.distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    return _SIDE_GROUPS[world]
+
+
 def from_all_ranks(work: Callable[[], T], world_size: int) -> list[T]:
     """Every rank's result. If one fails, all raise, rather than wait for it."""
     if world_size == 1:
         return [work()]
     outcomes: list[Any] = [None] * world_size
+    group = _side_group()
     try:
         result = work()
     except Exception as error:
-        torch.distributed.all_gather_object(outcomes, (describe(error), None))
+        torch.distributed.all_gather_object(outcomes, (describe(error), None), group)
         raise
-    torch.distributed.all_gather_object(outcomes, (None, result))
+    torch.distributed.all_gather_object(outcomes, (None, result), group)
     for rank, (failure, _) in enumerate(outcomes):
         if failure is not None:
             raise DataError(f"The work failed on rank {rank}: {failure}")

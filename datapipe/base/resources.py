@@ -60,10 +60,15 @@ def default_threads() -> int:
     return max(1, min(own, share, _MAX_DEFAULT_THREADS))
 
 
-def usable_memory() -> int:
-    """This rank's share, in bytes, of the machine's memory or of the lowest limit on it."""
+def memory_limit() -> int:
+    """The bytes of the machine's memory, or the lowest limit on it."""
     import psutil
 
     names = ("memory.max", "memory.high", "memory.limit_in_bytes")
     limits = [int(word) for folder in _folders("memory") for word in _words(folder, *names) if word.isdecimal()]
-    return min([psutil.virtual_memory().total, *limits]) // _local_ranks()
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def usable_memory() -> int:
+    """This rank's share of `memory_limit`."""
+    return memory_limit() // _local_ranks()

@@ -6,6 +6,7 @@ Saved states and published runs depend on these bits, and golden tests freeze th
 import hashlib
 import random
 import struct
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -178,6 +179,24 @@ def globals_restored() -> Iterator[None]:
         yield
     finally:
         _set_global_states(states)
+
+
+class HomeThread:
+    """Remembers the thread that built an object. That or the main thread is taken to be the one that trains.
+
+    Any other, such as a Prefetcher's, runs beside the model, and must not seed or rewind the generators that it uses.
+    """
+
+    __slots__ = ("_thread",)  # With no `__dict__`, it plays no part in the digest of an object that holds it.
+
+    def __init__(self) -> None:
+        self._thread = threading.current_thread()
+
+    def may_seed(self) -> bool:
+        return threading.current_thread() in (self._thread, threading.main_thread())
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return HomeThread, ()
 
 
 class CarriedGlobals:

@@ -100,10 +100,7 @@ def process_group() -> Iterator[bool]:
     if launched_world_size() < 2:
         yield False
         return
-    from datetime import timedelta
-
-    # Ranks wait for each other's whole share of the data.
-    torch.distributed.init_process_group("gloo", timeout=timedelta(days=7))
+    torch.distributed.init_process_group("gloo")
     try:
         yield True
     finally:

@@ -8,8 +8,7 @@ import numbers
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import psutil
@@ -18,12 +17,18 @@ import torch
 from datapipe.base.errors import DataError, describe
 from datapipe.base.options import integer
 from datapipe.base.ranks import from_all_ranks, sharing_ranks
+from datapipe.base.resources import memory_limit
 from datapipe.base.rng import globals_restored
 from datapipe.loader.loader import DataLoader, plain_copy
 from datapipe.pipeline.device import map_tensors
 from datapipe.sources.indexed import Reader
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed", "bad_alloc")
+_NO_WORKSPACE = (
+    *("cufft_internal_error", "cusolver_status_internal_error", "cublas_status_not_initialized"),
+    *("cudnn_status_not_supported", "cudnn_status_internal_error", "unable to find an engine", "valid cudnn algorithm"),
+)
+"""What CUDA's libraries say when they lack memory, and for other faults too. It counts once a smaller batch has run."""
 _SYNCHRONISED = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"}
 
 
@@ -81,11 +86,11 @@ def find_batch_size(
             stack.enter_context(torch.random.fork_rng(_gpus(like), device_type="cuda"))
             stack.enter_context(_restored(things))
             if ranks > 1:
-                stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(_refuse_synchronised))
+                stack.enter_context(_without_collectives())
             fits, fails = 0, limit + 1
             while fails - fits > 1:
                 size = min(max(1, 2 * fits), limit) if fails > limit else (fits + fails) // 2
-                failure = _attempt(step, like, size, budget)
+                failure = _attempt(step, like, size, budget, _OUT_OF_MEMORY + _NO_WORKSPACE * (fits > 0))
                 _free(things, collect=failure is not None)
                 fits, fails = (size, fails) if failure is None else (fits, size)
         if not fits:
@@ -101,10 +106,16 @@ def _for_probing(loader: DataLoader, steps: int) -> DataLoader:
     simple = loader.backend.name in ("threads", "torch", "shards")
     inline = {"backend": "torch", "num_workers": 0, "timeout": None} if simple else {}
     shuffle = isinstance(loader.dataset.reader, Reader)
-    return plain_copy(loader, shuffle=shuffle, sampler=None, steps_per_epoch=steps, **inline)
+    like = plain_copy(loader, shuffle=shuffle, sampler=None, steps_per_epoch=steps, **inline)
+    # torch would keep the pinned blocks of every size that was tried, for the rest of the run.
+    like.dataset = copy.copy(like.dataset)
+    like.dataset.pin_memory = False
+    return like
 
 
-def _attempt(step: Callable[[Any], Any], like: DataLoader, size: int, budget: int | None) -> str | None:
+def _attempt(
+    step: Callable[[Any], Any], like: DataLoader, size: int, budget: int | None, signs: tuple[str, ...]
+) -> str | None:
     """How memory ran out, if it did. Only the text is kept: the exception's frames hold the step's tensors."""
     probe = like.replace(batch_size=size)
     try:
@@ -114,17 +125,17 @@ def _attempt(step: Callable[[Any], Any], like: DataLoader, size: int, budget: in
             if torch.cuda.is_initialized():  # pragma: no cover - needs CUDA
                 torch.cuda.synchronize()
     except Exception as error:
-        if not _is_out_of_memory(error):
+        if not _is_out_of_memory(error, signs):
             raise
         return describe(error)
     return None
 
 
-def _is_out_of_memory(error: BaseException | None) -> bool:
+def _is_out_of_memory(error: BaseException | None, signs: tuple[str, ...]) -> bool:
     while error is not None:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
             return True
-        if isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY):
+        if isinstance(error, RuntimeError) and any(words in str(error).lower() for words in signs):
             return True
         error = error.__cause__
     return False
@@ -145,12 +156,26 @@ def _gpus(loader: DataLoader) -> list[int]:
     return sorted({*own, torch.cuda.current_device()}) if torch.cuda.is_initialized() else own
 
 
-def _refuse_synchronised(module: torch.nn.Module, _: Any) -> None:
-    if _SYNCHRONISED & {kind.__name__ for kind in type(module).__mro__}:
-        raise DataError(
-            f"The step calls a {type(module).__name__}, so a rank that ran out of memory would leave the others "
-            "waiting for ever. Find the batch size before wrapping the model."
-        )
+@contextmanager
+def _without_collectives() -> Iterator[None]:
+    """Ranks try different sizes, so no module of a step may wait for the others."""
+    paused = set()
+
+    def before(module: torch.nn.Module, _: Any) -> None:
+        if _SYNCHRONISED & {kind.__name__ for kind in type(module).__mro__}:
+            raise DataError(
+                f"The step calls a {type(module).__name__}, so a rank that ran out of memory would leave the others "
+                "waiting for ever. Find the batch size before wrapping the model."
+            )
+        if isinstance(module, torch.nn.SyncBatchNorm) and module.training:
+            paused.add(module.eval())  # It then gathers nothing, and keeps as much for the backward pass.
+
+    try:
+        with torch.nn.modules.module.register_module_forward_pre_hook(before):
+            yield
+    finally:
+        for module in paused:
+            module.train()
 
 
 def _on_host(value: Any) -> Any:
@@ -197,9 +222,7 @@ def _host_limit(budget: int | None) -> Iterator[None]:
     used, before = psutil.Process().memory_info(), resource.getrlimit(resource.RLIMIT_DATA)
     if budget is None:
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or sharing_ranks()[1])
-        budget = psutil.virtual_memory().available // ranks
-        with suppress(OSError, ValueError):  # There is no container, or it has no limit.
-            budget = min(budget, int(Path("/sys/fs/cgroup/memory.max").read_text()) // ranks - used.rss)
+        budget = min(psutil.virtual_memory().available // ranks, memory_limit() // ranks - used.rss)
     limits = [used.data + max(0, budget), *(limit for limit in before if limit != resource.RLIM_INFINITY)]
     resource.setrlimit(resource.RLIMIT_DATA, (min(limits), before[1]))
     try:

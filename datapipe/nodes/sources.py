@@ -40,11 +40,16 @@ class LoaderSource:
         names = {name: name for name in names_of(names, "output_names")} if self._listed else names
         self._names = names and {name_of(new): name_of(old, "output_names") for new, old in names.items()}
         self._batches: Iterator[Any] = iter(())
+        self._has_sampler = options.get("sampler") is not None
 
     def start(self, epoch: int, place: Any) -> None:
         if place is not None:
             self._loader.load_state_dict(place)
         self._loader.set_epoch(epoch)
+        if self._has_sampler:
+            # Its order is drawn under seeded global generators, so here and not on a Prefetcher's thread.
+            plan = self._loader._current_plan()
+            next(plan.tasks(self._loader._position.iterating(plan.start).cursor), None)
         self._batches = iter(self._loader)
 
     def place(self) -> dict[str, Any]:

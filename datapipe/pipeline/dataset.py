@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import torch
 
+from datapipe.base.devices import host_by_default
 from datapipe.base.field_names import flatten
 from datapipe.base.options import flag
-from datapipe.base.rng import SampleKey, globals_restored, seed_globals
+from datapipe.base.rng import HomeThread, SampleKey, globals_restored, seed_globals
 from datapipe.base.schema import Schema, observed, opened
 from datapipe.pipeline.device import moved, pinned, resolve_device
 from datapipe.sources.adapters import as_reader
@@ -33,6 +34,7 @@ class Dataset:
     """
 
     _built: tuple[list[Any], int, tuple[Chain, Chain, Chain]] | None = None
+    _home = HomeThread()
 
     def __init__(
         self,
@@ -43,7 +45,7 @@ class Dataset:
         device: str | int | torch.device | None = None,
         pin_memory: bool | None = None,
     ) -> None:
-        self.reader = as_reader(reader)
+        self.reader, self._home = as_reader(reader), HomeThread()
         self.transforms = as_list(transforms, "transforms")
         self.batch_transforms = as_list(batch_transforms, "batch_transforms")
         self.device = resolve_device(device)
@@ -91,12 +93,16 @@ class Dataset:
         probe = any(map(is_columnar, [*self.transforms, *self.batch_transforms][:1]))
         return Chain(self.transforms, self.reader._known_schema(probe=probe)).schema
 
+    def _known_schema(self, *, probe: bool = False) -> Schema:
+        """As a reader's: what is known of `dataset[i]` without loading it through the transforms."""
+        return Chain([*self.transforms, *self.batch_transforms], self.reader._known_schema(probe=probe)).schema
+
     @property
     def schema(self) -> Schema:
         """What each field of a sample is, after the transforms. Where they declare nothing, one sample is loaded."""
         if "schema" in self.__dict__:
             return self.__dict__["schema"]  # A subclass uses the name for something of its own.
-        schema = Chain([*self.transforms, *self.batch_transforms], self.reader._known_schema(probe=True)).schema
+        schema = self._known_schema(probe=True)
         return schema if schema.complete else observed(schema, next((fields_of(data) for data, _ in self), {}))
 
     @schema.setter
@@ -129,8 +135,9 @@ class Dataset:
     def __getitem__(self, index: int) -> Sample:
         reader = self._indexed
         key = reader._key_for(index)
-        with globals_restored() if reader._runs_user_code else nullcontext():
-            if reader._runs_user_code:
+        seeds = reader._runs_user_code and self._home.may_seed()
+        with globals_restored() if seeds else nullcontext(), host_by_default():
+            if seeds:
                 seed_globals(key.bits("globals reader"))
             data, metadata = reader._read_keyed(key)
         return self._finish(data, key), metadata
@@ -146,8 +153,11 @@ class Dataset:
 
     def _finish(self, data: Any, key: SampleKey) -> Any:
         host, _, device = self._chains()
-        with globals_restored() if host.runs_user_code or device.runs_user_code else nullcontext():
-            return device.on_sample(self._moved(host.on_sample(data, key, seeds=True)), key, seeds=True)
+        seeds = (host.runs_user_code or device.runs_user_code) and self._home.may_seed()
+        with globals_restored() if seeds else nullcontext():
+            with host_by_default():
+                data = host.on_sample(data, key, seeds)
+            return device.on_sample(self._moved(data), key, seeds)
 
     def _moved(self, data: Any) -> Any:
         if self.pin_memory and can_pin(self.reader):

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
+from datapipe.base.devices import host_by_default
 from datapipe.base.errors import SampleError
-from datapipe.base.rng import globals_restored
+from datapipe.base.rng import HomeThread, globals_restored
 from datapipe.base.schema import FieldInfo
 from datapipe.pipeline.dataset import Dataset
 from datapipe.pipeline.device import SideStream, seeded
@@ -71,6 +72,16 @@ def _ahead(items: Iterator[T]) -> Iterator[tuple[T, bool]]:
             item = following
 
 
+def _on_host(results: Iterator[Loaded]) -> Iterator[Loaded]:
+    """What a backend does on the calling thread, or in a fork of it, must not follow the script's default device."""
+    while True:
+        with host_by_default():
+            loaded = next(results, None)
+        if loaded is None:
+            return
+        yield loaded
+
+
 def check_keys(dataset: Dataset, job: Job) -> None:
     """Raise for a key that the transforms name, and that neither the samples nor this job's batches will have."""
     if not (dataset.transforms or dataset.batch_transforms):
@@ -90,7 +101,7 @@ class DeviceStage:
     """Runs the device stage, enforces the limit on failures and keeps the statistics."""
 
     def __init__(self, dataset: Dataset, max_failures: int, stream_workers: int | None, mask_key: str | None) -> None:
-        self._mask_key = mask_key
+        self._mask_key, self._home = mask_key, HomeThread()
         self._dataset, self._stage = dataset, dataset._chains()[1]
         self._max_failures, self._stream_workers = max_failures, stream_workers
         self._on_gpu = dataset.device is not None and dataset.device.type == "cuda"
@@ -124,7 +135,7 @@ class DeviceStage:
 
     def _on_device(self, results: Iterator[Loaded]) -> Iterator[Delivery]:
         ended = 0
-        for done, loaded in enumerate(results, 1):
+        for done, loaded in enumerate(_on_host(results), 1):
             ended = ended + 1 if loaded.ended else 0
             if ended == self._stream_workers:
                 return
@@ -141,9 +152,12 @@ class DeviceStage:
         device = self._dataset.device
         assert self._side is not None and device is not None and loaded.keys is not None
         # Users' transforms may draw on the GPU, whose generator the model's dropout shares.
-        draws = seeded(device, loaded.keys[0].bits("globals device")) if self._stage.runs_user_code else nullcontext()
+        draws = seeded(device, loaded.keys[0].bits("globals device")) if self._seeds() else nullcontext()
         with draws, self._side.working(loaded.data) as ready:
             return Delivery(loaded, done, self._run(loaded), ready)
+
+    def _seeds(self) -> bool:
+        return self._stage.runs_user_code and self._home.may_seed()
 
     def _run(self, loaded: Loaded) -> float:
         """Returns the seconds that the copy took."""
@@ -152,8 +166,8 @@ class DeviceStage:
         data = self._dataset._moved(loaded.data)
         middle = perf_counter()
         mask = data[self._mask_key] if self._mask_key else None
-        with globals_restored() if self._stage.runs_user_code else nullcontext():
-            loaded.data = self._stage.on_batch(data, loaded.keys, loaded.grouping)
+        with globals_restored() if (seeds := self._seeds()) else nullcontext():
+            loaded.data = self._stage.on_batch(data, loaded.keys, loaded.grouping, seeds)
         if mask is not None and isinstance(loaded.data, MutableMapping):
             loaded.data[self._mask_key] = mask  # A transform that keeps only some fields would drop it.
         loaded.transform_seconds += perf_counter() - middle

@@ -14,9 +14,20 @@ import numpy as np
 import torch
 from tensordict import is_tensor_collection
 
+from datapipe.base.devices import has_context
 from datapipe.base.errors import DataError
 
 _STEPS_QUEUED = 2
+
+
+def _own_gpu() -> int:
+    """The GPU that the script has chosen. Under torchrun, a Dataset may be built before it has."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+    if not torch.cuda.is_initialized():
+        return local_rank
+    # GPU 0 is also current if the script has only asked a GPU's name, or has named its own in every call.
+    current = torch.cuda.current_device()
+    return local_rank if current == 0 and (has_context(0) is False or has_context(local_rank)) else current
 
 
 def resolve_device(device: str | int | torch.device | None) -> torch.device | None:
@@ -24,11 +35,7 @@ def resolve_device(device: str | int | torch.device | None) -> torch.device | No
     if device is None:
         return None
     if device == "auto":
-        if not torch.cuda.is_available():
-            return torch.device("cpu")
-        # Under torchrun, a Dataset may be built before the script has chosen its GPU.
-        local_rank = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
-        return torch.device("cuda", (torch.cuda.is_initialized() and torch.cuda.current_device()) or local_rank)
+        return torch.device("cuda", _own_gpu()) if torch.cuda.is_available() else torch.device("cpu")
     try:
         resolved = torch.device(device)
     except (RuntimeError, TypeError) as error:
@@ -93,13 +100,20 @@ def leaves(data: Any) -> Iterator[Any]:
         yield data
 
 
-def pinned(data: Any) -> Any:  # pragma: no cover - needs CUDA
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Pinning keeps the strides, so it can't write an expanded tensor. A clone keeps only the order of the axes."""
+    if tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride():
+        return tensor
+    return tensor.clone()
+
+
+def pinned(data: Any) -> Any:
     def pageable(leaf: Any) -> bool:
         return isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout == torch.strided and not leaf.is_pinned()
 
     if not any(map(pageable, leaves(data))):
         return data  # It was read into pinned memory.
-    return map_tensors(lambda t: t.pin_memory() if pageable(t) else t, data, getattr(data, "device", None))
+    return map_tensors(lambda t: _dense(t).pin_memory() if pageable(t) else t, data, getattr(data, "device", None))
 
 
 def moved(data: Any, device: torch.device) -> Any:

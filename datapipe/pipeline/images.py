@@ -59,7 +59,7 @@ def gpu_normalize(
 
 def _numbers(name: str, value: Any) -> tuple[float, ...]:
     try:
-        numbers = tuple(torch.as_tensor(plain(value), dtype=torch.float64).flatten().tolist())
+        numbers = tuple(torch.as_tensor(plain(value), dtype=torch.float64, device="cpu").flatten().tolist())
     except (TypeError, ValueError):
         numbers = ()
     if not numbers or not all(map(math.isfinite, numbers)):

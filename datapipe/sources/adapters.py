@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
+from torch.utils.data import ConcatDataset, Subset
 
 from datapipe.base.errors import DataError
 from datapipe.base.memory import copied
 from datapipe.base.options import is_omegaconf, plain
 from datapipe.base.rng import SampleKey
-from datapipe.base.schema import UNKNOWN, Schema
+from datapipe.base.schema import UNKNOWN, Schema, mixed, opened
 from datapipe.sources.base import BaseReader, Sample
 from datapipe.sources.detection import open_reader
 from datapipe.sources.indexed import Reader
@@ -64,6 +65,20 @@ class _Foreign(BaseReader):
         return item, {}
 
 
+def _schema_behind(dataset: Any, probe: bool) -> Schema:
+    """What is known of the readers and Datasets inside torch's own wrappers, such as which rows are padding."""
+    if isinstance(dataset, Subset | ConcatDataset):
+        members = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
+        schemas = [_schema_behind(member, probe) for member in members]
+        schema = schemas[0] if len(schemas) == 1 else mixed(schemas)
+    elif hasattr(type(dataset), "_known_schema"):
+        schema = dataset._known_schema(probe=probe)
+    else:
+        return UNKNOWN
+    # A subclass's `__getitem__` may change the samples, as a function in `transforms` may.
+    return schema if type(dataset).__getitem__.__module__.startswith(("torch.", "datapipe.")) else opened(schema)
+
+
 class MapDatasetReader(_Foreign, Reader):
     def __len__(self) -> int:
         return len(self.dataset)
@@ -76,7 +91,7 @@ class MapDatasetReader(_Foreign, Reader):
         return data, metadata | {"index": key.sample}
 
     def _known_schema(self, *, probe: bool = False) -> Schema:
-        return UNKNOWN
+        return _schema_behind(self.dataset, probe)
 
     def _origin_of(self, index: int) -> str:
         return type(self.dataset).__name__

@@ -37,7 +37,9 @@ class BatchRequest:
     def empty(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
         """An array to fill and return, batch axis first. It becomes part of the batch with no further copy."""
         array = self._memory.empty(shape, dtype)
-        self._handed_out[id(array)] = array
+        # A view's `base` is the array at the root of them all, and a pinned array rests on another.
+        for known in (array, array.base) if isinstance(array.base, np.ndarray) else (array,):
+            self._handed_out[id(known)] = known
         return array
 
 

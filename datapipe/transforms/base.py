@@ -97,9 +97,25 @@ def as_list(transforms: Any, option: str) -> list[Callable[[Any], Any]]:
     return [transforms]
 
 
+def as_input(transform: Callable[[Any], Any], data: Any, samples: int | None = None) -> Any:
+    """A `Transform` gets a dict, such as a torch dataset's item, as a TensorDict whose tensors stay where they are.
+
+    If it is a batch of `samples`, and all its entries are stacked, that becomes its batch size.
+    """
+    if not (isinstance(data, dict) and isinstance(transform, Transform)):
+        return data
+    devices = {value.device for value in flatten(data).values() if isinstance(value, torch.Tensor)}
+    result = TensorDict(data, device=None if len(devices) > 1 else next(iter(devices), "cpu"))
+    if samples is not None:
+        # A single string or other object fits any batch size.
+        shapes = [value.shape for value in flatten(result).values() if torch.is_tensor(value) or value.shape]
+        if all(shape[:1] == (samples,) for shape in shapes):
+            result.batch_size = [samples]
+    return result
+
+
 def called(transform: Callable[[Any], Any], data: Any) -> Any:
-    if isinstance(data, dict) and isinstance(transform, Transform):
-        data = TensorDict(data, device="cpu")  # A torch dataset's item.
+    data = as_input(transform, data)
     result = transform(data)
     if result is None:
         raise DataError(f"The transform {transform!r} returned None. Return the data, even if it was changed in place.")

@@ -14,7 +14,7 @@ from datapipe.base.field_names import flatten, nest_checked
 from datapipe.base.memory import Memory
 from datapipe.base.rng import BatchKeys, SampleKey, Scope, is_user_code, seed_globals
 from datapipe.base.schema import Schema
-from datapipe.transforms.base import Transform, called, carried
+from datapipe.transforms.base import Transform, as_input, called, carried
 from datapipe.transforms.common import FieldTransform
 from datapipe.transforms.table import Table, TensorDictTable
 
@@ -57,7 +57,7 @@ class OnSample:
         return transform if is_columnar(transform) else cls(transform)
 
     def __call__(self, data: Any) -> Any:
-        if not isinstance(data, TensorDict):
+        if not isinstance(data := as_input(self.transform, data), TensorDict):
             return self.transform(data)
         return called(self.transform, data.unsqueeze(0))[0]
 
@@ -91,8 +91,8 @@ class Chain:
             data = step.call(data, [key], seeds)
         return data
 
-    def on_batch(self, data: Any, keys: BatchKeys, grouping: Any) -> Any:
-        """Run on a collated batch. The caller restores the global generators."""
+    def on_batch(self, data: Any, keys: BatchKeys, grouping: Any, seeds: bool) -> Any:
+        """Run on a collated batch. `seeds` is as for `on_sample`."""
         for columnar, steps in itertools.groupby(self._steps, lambda step: is_columnar(step.transform)):
             if columnar and isinstance(data, TensorDict):
                 table = TensorDictTable(data, grouping)
@@ -102,7 +102,7 @@ class Chain:
                 continue
             grouping = grouping and grouping._replace(counts=None)
             for step in steps:
-                data = step.call(data, keys, True, grouping)
+                data = step.call(as_input(step.transform, data, len(keys)), keys, seeds, grouping)
         return data
 
 

@@ -10,6 +10,7 @@ from tensordict import TensorDict
 
 from datapipe.base.batch import Columns
 from datapipe.base.columns import Column, Joined, Stacked
+from datapipe.base.devices import sent
 from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import FieldIndex, check_field, expanded
 from datapipe.base.options import plain
@@ -28,7 +29,13 @@ def numbers(option: str, value: Any) -> torch.Tensor:
         array = np.empty(0)
     if not array.size or not np.isfinite(array).all():
         raise DataError(f"{option} must be a finite number or a list of them, not {value!r}.")
-    return torch.tensor(array.copy())
+    with torch.inference_mode(False):  # Or it could never be part of a backward pass.
+        return torch.from_numpy(array.copy())
+
+
+def as_index(part: slice | list[int], values: torch.Tensor) -> slice | torch.Tensor:
+    """What to index `values` with. torch would copy a list to their device itself, and wait for that."""
+    return part if isinstance(part, slice) else sent(np.array(part, np.int64), values.device)
 
 
 def widened(value: torch.Tensor) -> torch.Tensor:
@@ -131,7 +138,7 @@ class FieldTransform(Transform):
         return number % len(shape)
 
     def _lined_up(
-        self, name: str, rows: torch.Tensor, other: torch.Tensor, what: str, *, batched: bool = False
+        self, name: str, rows: torch.Tensor, other: torch.Tensor, what: str, batched: bool = False, device: Any = None
     ) -> torch.Tensor:
         """`other`, ready to broadcast over each of `rows`. If `batched`, it has their first axis too."""
         own, lead = rows.shape[1:], other.shape[: int(batched)]
@@ -144,7 +151,7 @@ class FieldTransform(Transform):
                 "Shapes line up from the last axis."
             )
         dtype = torch.promote_types(rows.dtype, torch.float32)
-        return other.reshape((*lead, *[1] * (len(own) - len(shape)), *shape)).to(rows.device, dtype)
+        return sent(other.reshape((*lead, *[1] * (len(own) - len(shape)), *shape)), device or rows.device, dtype)
 
     def _declared(self, schema: Schema, keys: Iterable[str], role: str = "key") -> dict[str, FieldInfo]:
         """What is known of the fields that `keys` stand for. A key that a complete schema lacks is an error."""

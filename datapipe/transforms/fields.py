@@ -22,7 +22,7 @@ from datapipe.base.schema import (
     resized,
 )
 from datapipe.transforms.arithmetic import concatenated
-from datapipe.transforms.common import FieldTransform
+from datapipe.transforms.common import FieldTransform, as_index
 from datapipe.transforms.table import Table
 
 
@@ -56,9 +56,9 @@ class ConcatFields(FieldTransform):
                 None if None in lengths else sum(filter(None, lengths)),
                 [label for labels in labelled for label in labels] if all(labelled) else None,
             )
-        masked = next((info for info in infos.values() if info.mask and len(info.dims) in (0, ndim)), None)
-        if masked is not None:
-            result = result.replace(mask=masked.mask, mask_axis=masked.mask_axis)
+        if masked := max((i for i in infos.values() if i.mask), key=lambda info: len(info.dims), default=None):
+            gains_axis = 0 < len(masked.dims) < ndim and axis is not None and axis <= masked.mask_axis
+            result = result.replace(mask=masked.mask, mask_axis=masked.mask_axis + gains_axis)
         if len(targets := {info.indexes for info in infos.values()}) == 1:
             result = result.replace(indexes=targets.pop())
         if is_points_axis(widest, self.dim if axis is None else axis) or (known and not ndim):
@@ -148,7 +148,7 @@ class FieldSlice(FieldTransform):
             raise self._error(f"axis {dim} of {name!r} has length {size}, too short for {listing(part)}.")
         if isinstance(part, slice) and size and not range(size)[part]:
             raise self._error(f"axis {dim} of {name!r} has length {size}, and {part} keeps none of it.")
-        return rows[(*[slice(None)] * (axis + 1), part)].contiguous()
+        return rows[(*[slice(None)] * (axis + 1), as_index(part, rows))].contiguous()
 
 
 def _sliced_info(info: FieldInfo, axis: int, part: slice | list[int]) -> FieldInfo:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from datapipe.base.columns import Column, Stacked, mapped
+from datapipe.base.devices import HOST
 from datapipe.base.errors import choices
 from datapipe.base.field_names import FieldIndex, Key, by_name, matching, name_of, required, short_name
 from datapipe.base.options import axis_or_name, one_of, plain
@@ -169,6 +170,8 @@ class Normalize(FieldTransform):
             in_place = table.prepared is not None
             if table.prepared is not None and type(column) is Stacked and (calculate := in_numpy(rows, steps)):
                 table.prepared[name] = rows.shape, rows.dtype, calculate
+                calculate(values := rows.numpy(), values)
+                return rows
             if (wide := widened(rows)) is rows:
                 return combined(rows, steps, table.memory, in_place)
             result = combined(wide, steps, table.memory, in_place=True)
@@ -183,8 +186,11 @@ class Normalize(FieldTransform):
         sizes = tuple(full for size, full in zip(center.shape[::-1], rows.shape[::-1], strict=False) if size > 1)
         key = (name, rows.ndim, sizes, center.shape, rows.dtype, rows.device)
         if key not in self._ready:
-            center, spread = (self._lined_up(name, rows, item, "statistics") for item in (center, spread))
-            self._ready[key] = center, torch.where(spread == 0, 1, spread)
+            # They serve any stream and backward passes, so the copy is waited for, and is no inference tensor.
+            with torch.inference_mode(False):
+                center, spread = (self._lined_up(name, rows, t, "statistics", device=HOST) for t in (center, spread))
+                spread = torch.where(spread == 0, 1, spread)
+                self._ready[key] = center.to(rows.device, copy=True), spread.to(rows.device)
         return self._ready[key]
 
     def _apply(self, table: Table) -> None:

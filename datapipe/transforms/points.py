@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from datapipe.base.columns import Column, Joined, Listed, Stacked
+from datapipe.base.devices import HOST, sent
 from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import Key, name_of, names_of, optional_name, required, short_name
 from datapipe.base.limits import check_decoded_size
@@ -51,6 +52,11 @@ class _PerSample(FieldTransform):
             for sample in samples:
                 sample[mask] = sample[mask][: len(next(iter(sample.values())))]
         return samples
+
+    def _mask_of(self, table: Table, name: str) -> str | None:
+        """`mask_key`, or else the field that marks the rows with which the reader padded these points."""
+        info = info_of(table.schema, name)
+        return self.mask_key or (info.mask if info.mask in table.columns and not info.mask_axis else None)
 
     def _set(self, table: Table, results: list[Fields], rows_of: Callable[[str], Column | None]) -> None:
         """Add each sample's results. `rows_of(name)` is the column on whose points a result lies."""
@@ -125,7 +131,7 @@ class SubsamplePoints(_PerSample):
             rows = uniform_rows(total, self.n_points, int.from_bytes(rng.bytes(8), "little"))
         else:
             rows = self._weighted(self._column(sample, self.weights_key, total).cpu().double().numpy(), rng)
-        index = torch.from_numpy(rows).to(next(iter(fields.values())).device)
+        index = sent(rows, next(iter(fields.values())).device)
         return {name: value[index] for name, value in fields.items()}
 
     def _weighted(self, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -209,17 +215,19 @@ class CenterOfMass(_PerSample):
         return [self.coords_key, self.areas_key, self.mask_key]
 
     def _apply(self, table: Table) -> None:
-        samples = self._samples(table, self._keys, self.mask_key is not None)
-        self._set(table, [self._sample(sample) for sample in samples], lambda _: None)
+        mask = self._mask_of(table, self.coords_key)
+        samples = self._samples(table, [*self._keys, mask], self.mask_key is not None)
+        self._set(table, [self._sample(sample, mask) for sample in samples], lambda _: None)
 
-    def _sample(self, sample: Fields) -> Fields:
+    def _sample(self, sample: Fields, mask: str | None) -> Fields:
         stored = self._coordinates(sample, self.coords_key)
         points = widened(stored).contiguous()
         weights = self._column(sample, self.areas_key, len(points)).to(points.dtype) if self.areas_key else None
-        if self.mask_key is not None:
-            real = self._column(sample, self.mask_key, len(points)).bool()
+        if mask is not None:
+            real = self._column(sample, mask, len(points)).bool()
             points, weights = points[real], None if weights is None else weights[real]
-        if not (total := points.new_tensor(len(points)) if weights is None else weights.sum()) > 0:
+        total = points.new_full((), len(points)) if weights is None else weights.sum()
+        if not (len(points) if weights is None else total) > 0:
             raise self._error(f"the {len(points)} points of {self.coords_key!r} have a total weight of {total}.")
         shares = total.reciprocal().expand(points.shape[1]) if weights is None else (weights / total)[:, None]
         return {self.output_key: combined(points, [(torch.mul, shares)], None).sum(0).to(stored.dtype)}
@@ -281,22 +289,22 @@ class KNearestNeighbors(_PerSample):
         return schema
 
     def _apply(self, table: Table) -> None:
-        extracted = self._names(table, self.extract_keys)
-        names = [self.points_key, self.queries_key, self.mask_key, *extracted]
-        results = [self._sample(sample, extracted) for sample in self._samples(table, names, self.mask_key is not None)]
+        extracted, mask = self._names(table, self.extract_keys), self._mask_of(table, self.points_key)
+        samples = self._samples(table, [self.points_key, self.queries_key, mask, *extracted], self.mask_key is not None)
+        results = [self._sample(sample, extracted, mask) for sample in samples]
         if table.collated and isinstance(points := table.columns[self.points_key], Joined):
             for result, start in zip(results, itertools.accumulate([0, *points.known_counts]), strict=False):
                 result[f"{self.output_prefix}_indices"] += start
         self._set(table, results, lambda _: table.columns[self.queries_key])
 
-    def _sample(self, sample: Fields, names: list[str]) -> Fields:
+    def _sample(self, sample: Fields, names: list[str], mask: str | None) -> Fields:
         from scipy.spatial import KDTree
 
         points, queries = self._coordinates(sample, self.points_key), self._coordinates(sample, self.queries_key)
         extracted = {name: sample[name] for name in names}
         rows = np.arange(self._length({self.points_key: points} | extracted))
-        if self.mask_key is not None:
-            rows = rows[self._column(sample, self.mask_key, len(rows)).bool().cpu().numpy()]
+        if mask is not None:
+            rows = rows[self._column(sample, mask, len(rows)).bool().cpu().numpy()]
         if len(rows) < self.k or points.shape[1] != queries.shape[1]:
             raise self._error(
                 f"it needs at least k={self.k} points with the queries' {queries.shape[1]} dimensions, but "
@@ -306,10 +314,10 @@ class KNearestNeighbors(_PerSample):
         if not (np.isfinite(known).all() and np.isfinite(asked).all()):
             raise self._error(f"{self.points_key!r} or {self.queries_key!r} has coordinates that are not finite.")
         distances, nearest = KDTree(known).query(asked, list(range(1 + self.drop_first_neighbor, self.k + 1)))
-        index, prefix = torch.from_numpy(rows[nearest]).to(points.device), self.output_prefix
+        index, prefix = sent(rows[nearest], points.device), self.output_prefix
         found = {
             f"{prefix}_indices": index,
-            f"{prefix}_distances": torch.from_numpy(distances).to(points.device, points.dtype),
+            f"{prefix}_distances": sent(distances, points.device, points.dtype),
             f"{prefix}_coords": points[index],
         }
         for name, value in extracted.items():
@@ -335,7 +343,7 @@ class CreateGrid(FieldTransform):
         self.resolution = tuple(integer("CreateGrid: a resolution", size) for size in sizes)
         check_decoded_size(math.prod(self.resolution) * len(sizes) * 4, f"CreateGrid: a grid of {self.resolution}")
         ends = zip(self.bbox_min.tolist(), self.bbox_max.tolist(), self.resolution, strict=True)
-        lines = [torch.linspace(low, high, size, dtype=torch.float64).float() for low, high, size in ends]
+        lines = [torch.linspace(low, high, size, dtype=torch.float64, device=HOST).float() for low, high, size in ends]
         self._grid = torch.stack(torch.meshgrid(*lines, indexing="ij"), -1).flatten(0, -2)
 
     def output_schema(self, schema: Schema) -> Schema:
@@ -343,4 +351,4 @@ class CreateGrid(FieldTransform):
         return on_new_points(schema, [self.output_key]).with_fields({self.output_key: grid})
 
     def _apply(self, table: Table) -> None:
-        table.update({self.output_key: Stacked(self._grid.to(table.device).repeat(table.size, 1, 1))})
+        table.update({self.output_key: Stacked(sent(self._grid, table.device).repeat(table.size, 1, 1))})

@@ -11,13 +11,14 @@ import torch
 
 from datapipe.base.batch import Columns
 from datapipe.base.columns import Column, Listed, Stacked, mapped
+from datapipe.base.devices import sent
 from datapipe.base.errors import listing
 from datapipe.base.field_names import Key, by_name, expanded, flatten, name_of, names_of, optional_name
 from datapipe.base.memory import Memory
 from datapipe.base.options import axis_or_name, integer, plain, signed_integer
 from datapipe.base.schema import FieldInfo, Schema, info_of, on_new_points
 from datapipe.transforms.arithmetic import combined, rotated
-from datapipe.transforms.common import FieldTransform, numbers, widened
+from datapipe.transforms.common import FieldTransform, as_index, numbers, widened
 from datapipe.transforms.table import Table
 
 
@@ -87,9 +88,9 @@ class _Symmetry(FieldTransform):
         if self.center is not None and len(self.center) != dimensions:
             raise self._error(f"center has {len(self.center)} coordinates, but the fields have {dimensions}.")
         matrices = np.stack([self._draw(rng, dimensions) for rng in self._sample_rngs(table.size)])
-        each = [torch.from_numpy(matrices).to(table.device)]
+        each = [sent(matrices, table.device)]
         if any(kind.startswith("pseudo") for kind, *_ in parts):
-            each.append(torch.from_numpy(np.sign(np.linalg.det(matrices))).to(table.device))
+            each.append(sent(np.sign(np.linalg.det(matrices)), table.device))
         changed: Columns = {}
         for kind, name, channels, axis, _ in parts:
             across = [] if axis is None else [axis, axis - 1][: 1 + (kind == "tensors")]
@@ -130,10 +131,11 @@ class _Symmetry(FieldTransform):
         handedness: Any = None,
     ) -> torch.Tensor:
         moved = value[..., None] if axis is None else value.movedim(axis, -1)
-        part = widened(moved[..., channels] if channels else moved)
+        index = as_index(channels or slice(None), moved)
+        part = widened(moved[..., index] if channels else moved)
         turn = matrices.to(part.dtype)
         if kind == "points" and self.center is not None:
-            center = self.center.to(part.device, part.dtype)
+            center = sent(self.center, part.device, part.dtype)
             part = self._turn(part - center, turn).add_(center)
         elif kind == "tensors":
             flat, size = part.shape[-1] > 3, matrices.shape[-1]
@@ -147,13 +149,13 @@ class _Symmetry(FieldTransform):
         part = part.to(value.dtype)
         if channels:
             moved = moved.clone()
-            moved[..., channels] = part
+            moved[..., index] = part
             part = moved
         return part[..., 0] if axis is None else part.movedim(-1, axis)
 
     def _set(self, table: Table, changed: Columns, matrices: np.ndarray) -> None:
         if self.output_key is not None:
-            changed[self.output_key] = Stacked(torch.from_numpy(matrices).float().to(table.device))
+            changed[self.output_key] = Stacked(sent(matrices, table.device, torch.float32))
         table.update(changed)
 
 

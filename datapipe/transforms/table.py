@@ -8,6 +8,7 @@ from tensordict import TensorDict
 
 from datapipe.base.batch import Columns
 from datapipe.base.columns import Column, Joined, Listed, Packed, Padded, Stacked, join, pad, shapes_in
+from datapipe.base.devices import sent
 from datapipe.base.errors import DataError
 from datapipe.base.field_names import flatten, nest, path_of
 from datapipe.base.grouping import Grouping, grouping_of
@@ -108,7 +109,7 @@ class TensorDictTable(Table):
             for name in names:
                 self.columns[name].group = group
             for name, values in grouping.descriptions(group, groups[group]).items():
-                self.columns[name] = grouping.column(name, values.to(self.device), self.size)
+                self.columns[name] = grouping.column(name, sent(values, self.device), self.size)
 
     def result(self) -> tuple[TensorDict, Grouping | None]:
         """A new TensorDict that shares the unchanged fields, so that the caller's stays as it was."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from datapipe.base.columns import Column, Listed, Packed, Padded, mapped
+from datapipe.base.devices import HOST, sent
 from datapipe.base.errors import choices
 from datapipe.base.field_names import by_name, name_of, required
 from datapipe.base.memory import Memory, dtype_name
@@ -98,7 +99,7 @@ class AddNoise(FieldTransform):
 
     def _noisy(self, name: str, std: torch.Tensor, rows: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
         # A fused multiply-add could round differently in a vector loop and in its tail, so the steps stay apart.
-        return noise.to(rows.device).mul_(self._lined_up(name, rows, std, "a std")).add_(rows).to(rows.dtype)
+        return sent(noise, rows.device).mul_(self._lined_up(name, rows, std, "a std")).add_(rows).to(rows.dtype)
 
 
 def _noise(column: Column, generators: list[np.random.Generator]) -> Column:
@@ -107,10 +108,10 @@ def _noise(column: Column, generators: list[np.random.Generator]) -> Column:
     noise: Column
     if isinstance(column, Packed):
         noise = column.holding(
-            (torch.zeros if isinstance(column, Padded) else torch.empty)(column.values.shape, dtype=dtype)
+            (torch.zeros if isinstance(column, Padded) else torch.empty)(column.values.shape, dtype=dtype, device=HOST)
         )
     else:
-        noise = Listed([torch.empty(value.shape, dtype=dtype) for value in column.samples()])
+        noise = Listed([torch.empty(value.shape, dtype=dtype, device=HOST) for value in column.samples()])
     for generator, sample in zip(generators, noise.samples(), strict=True):
         out = sample.numpy()
         if out.flags.c_contiguous:

@@ -1,11 +1,16 @@
 """Errors, dying workers, abandoned loops and descriptors."""
 
 import gc
+import multiprocessing.util
 import os
+import pickle
 import signal
+import struct
 import sys
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,7 +21,9 @@ from scripts import running
 from toys import BACKENDS, Counting, frozen, ids, run, whole_batch, write_hdf5
 
 import datapipe as dp
+from datapipe.backends import processes
 from datapipe.backends.processes import _PackedBatch
+from datapipe.base.memory import Memory
 from datapipe.base.rng import SampleKey
 from datapipe.readers import open_reader
 
@@ -302,3 +309,59 @@ def test_closing_does_not_wait_for_a_lock_that_an_ended_worker_held():
         workers = loader.backend._iterator._workers
         loader.backend._iterator._workers_done_event._cond.acquire()
     assert not any(worker.is_alive() for worker in workers)
+
+
+@pytest.fixture
+def pinning_thread(monkeypatch):
+    """torch's own thread, which gets ordinary memory in place of pinned."""
+    stand_ins = {"is_available": True, "current_accelerator": torch.device("cuda"), "current_device_index": 0}
+    for name, value in (stand_ins | {"set_device_index": None}).items():
+        monkeypatch.setattr(torch.accelerator, name, lambda *_, value=value, **__: value)
+    monkeypatch.setattr(processes, "Memory", lambda pinned: Memory())
+    loader = torch.utils.data.DataLoader
+    monkeypatch.setattr(torch.utils.data, "DataLoader", lambda *a, **k: loader(*a, **k | {"pin_memory": True}))
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)  # That thread lowers it for all that start later.
+
+
+@pytest.mark.parametrize("steps", [1, 40])
+def test_closing_ends_the_pinning_thread_without_an_error(pinning_thread, monkeypatch, steps):
+    monkeypatch.setattr(threading, "excepthook", (errors := []).append)
+    with dp.DataLoader(Large(), backend="torch", num_workers=2) as loader:
+        assert [batch["row"][0, 0] for _, batch in zip(range(steps), loader, strict=False)] == [*range(steps)]
+        thread = loader.backend._iterator._pin_memory_thread
+    assert not thread.is_alive() and not errors
+
+
+def test_closing_does_not_wait_for_the_rest_of_an_ended_workers_message(pinning_thread, monkeypatch):
+    monkeypatch.setattr(processes, "_GRACE_SECONDS", 0.1)
+    loader = dp.DataLoader(Counting(), backend="torch", num_workers=1)
+    list(loader)
+    iterator = loader.backend._iterator
+    results, thread, (worker,) = iterator._worker_result_queue, iterator._pin_memory_thread, iterator._workers
+    message = pickle.dumps((None, None))
+    results._wlock.acquire()  # As a worker leaves things that is killed after it has sent a message's length.
+    os.write(results._writer.fileno(), struct.pack("!i", len(message)))
+    (closing := threading.Thread(target=loader.close, daemon=True)).start()
+    closing.join(30)
+    closed, stuck = not closing.is_alive(), thread.is_alive()
+    os.write(results._writer.fileno(), message)
+    thread.join(30)
+    results._wlock.release()
+    assert closed and stuck and not worker.is_alive()
+
+
+def test_workers_that_are_ended_leave_no_folders_of_their_own(monkeypatch):
+    multiprocessing.util.get_temp_dir()
+    # The folder that this process may have from an earlier test would hide the fault.
+    monkeypatch.delitem(multiprocessing.current_process()._config, "tempdir")
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        for _ in range(2):
+            with dp.DataLoader(Large(), backend=dp.TorchLoader("fork"), num_workers=1) as loader:
+                next(iter(loader))
+        (own,) = Path(folder).iterdir()
+        (removal,) = [last for last in multiprocessing.util._finalizer_registry.values() if str(own) in last._args]
+        removal()  # As at exit.
+        assert not own.exists()

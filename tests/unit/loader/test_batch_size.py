@@ -6,11 +6,13 @@ import sys
 import weakref
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from toys import Counting, frozen
 
 import datapipe as dp
+from datapipe.base import resources
 
 
 def holding(most, error=None):
@@ -43,6 +45,26 @@ def test_host_memory_is_limited_only_while_it_runs():
 
     assert dp.find_batch_size(step, Counting(), margin=0, host_memory=7 << 27) == 3
     step(range(4))
+
+
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="is for Linux without a GPU")
+@pytest.mark.parametrize(
+    ("member", "file"), [("0::/job/step", "job/memory.max"), ("4:memory:/job/step", "memory/job/memory.limit_in_bytes")]
+)
+def test_it_stays_within_the_memory_of_a_cgroup_above_its_own(tmp_path, monkeypatch, member, file):
+    (tmp_path / "membership").write_text(member)
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(str(psutil.Process().memory_info().rss + (5 << 27)))
+    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(resources, "_GROUPS", tmp_path)
+    assert dp.find_batch_size(lambda batch: np.empty(len(batch) << 28, np.uint8), Counting(3), margin=0) == 2
+
+
+@pytest.mark.parametrize("message", ["cuFFT error: CUFFT_INTERNAL_ERROR", "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED."])
+def test_a_cuda_librarys_vague_error_is_a_lack_of_memory_only_if_a_smaller_batch_ran(message):
+    assert dp.find_batch_size(holding(1, RuntimeError(message)), Counting(), margin=0) == 1
+    with pytest.raises(RuntimeError, match=f"^{message}$"):
+        dp.find_batch_size(holding(0, RuntimeError(message)), Counting())
 
 
 def test_it_stops_at_the_limit_and_at_a_ranks_share():

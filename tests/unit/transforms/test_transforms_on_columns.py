@@ -4,6 +4,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from toys import Listed
 
 import datapipe as dp
 from datapipe import transforms
@@ -134,3 +135,16 @@ def test_a_field_that_a_batch_function_made_joins_the_collated_ones(clouds, kind
     (batch,) = dp.DataLoader(dp.Dataset(clouds, batch_transforms=steps), len(SIZES), collate_fn=kind(ON_POINTS))
     parts = {"made": batch["x"] + 1, "p": batch["p"][..., None]}
     assert torch.equal(batch["v"], torch.cat([parts[key] for key in keys], -1))
+
+
+@pytest.mark.parametrize("points", [(3, 4), (1, 1)])
+def test_a_constant_by_a_stacked_field_of_a_joined_batch_is_what_each_sample_gets(points):
+    reader = Listed(
+        [{"x": np.zeros((count, 3), np.float32), "probes": np.zeros((5, 2), np.float32)} for count in points]
+    )
+    constant, collator = dp.ConstantField("probes", "ones", fill_value=1), dp.ConcatCollator(["x"])
+    (before,), (after,) = (
+        dp.DataLoader(dp.Dataset(reader, **{option: constant}), 2, collate_fn=collator)
+        for option in ("transforms", "batch_transforms")
+    )
+    assert after["ones"].shape == (2, 5, 1) and after["ones"].equal(before["ones"])

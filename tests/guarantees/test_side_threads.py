@@ -1,0 +1,114 @@
+"""Loading on a thread beside the model's never seeds or rewinds the generators that the model draws from."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torchdata.nodes as tn
+from toys import Counting, ids
+
+import datapipe as dp
+from datapipe import nodes
+
+
+class Dropout:
+    """Stands for a model that draws at the very time when users' code runs on the side thread."""
+
+    def __init__(self):
+        self.draws = []
+        torch.manual_seed(7)
+
+    def __call__(self, data):
+        if threading.current_thread() is not threading.main_thread():
+            self.draws.append(torch.rand(()).item())
+        return data
+
+    def is_undisturbed(self):
+        found, generator = [*self.draws, torch.rand(()).item()], torch.Generator().manual_seed(7)
+        return len(found) > 1 and found == [torch.rand((), generator=generator).item() for _ in found]
+
+
+class Items(torch.utils.data.Dataset):
+    def __init__(self, function):
+        self.function = function
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.function({"id": torch.tensor([*range(4)][index])})
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, function):
+        self.items = Items(function)
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+SOURCES = {
+    "torch dataset": lambda code: (Items(code), {}),
+    "iterable dataset": lambda code: (Stream(code), {}),
+    "transform": lambda code: (dp.Dataset(Counting(4), transforms=code), {}),
+    "batch transform": lambda code: (dp.Dataset(Counting(4), batch_transforms=code), {}),
+    "collate_fn": lambda code: (Counting(4), {"collate_fn": lambda samples: code(samples[0][0])}),
+    "mix": lambda code: (dp.MultiDataset(dp.Dataset(Counting(4), transforms=code)), {}),
+    "subset": lambda code: (torch.utils.data.Subset(dp.Dataset(Counting(4), transforms=code), range(4)), {}),
+}
+
+
+def aside(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+@pytest.fixture
+def model():
+    with torch.random.fork_rng([]):
+        yield Dropout()
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_prefetcher_leaves_the_models_draws_alone(kind, model):
+    source, options = SOURCES[kind](model)
+    graph = tn.Loader(tn.Prefetcher(nodes.Reader(source, batch_size=1, **options), 2))
+    assert ids(graph) == [0, 1, 2, 3] and model.is_undisturbed()
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_so_does_any_other_thread(kind, model):
+    source, options = SOURCES[kind](model)
+    loader = dp.DataLoader(source, **options)
+    assert aside(lambda: ids(loader)) == [0, 1, 2, 3] and model.is_undisturbed()
+
+
+def test_a_samplers_order_is_drawn_before_the_prefetchers_thread_starts():
+    threads = set()
+
+    class Sampler(torch.utils.data.RandomSampler):
+        def __iter__(self):
+            threads.add(threading.current_thread())
+            return super().__iter__()
+
+    loader = dp.DataLoader(Counting(), 2, sampler=Sampler(range(10)))
+    graph = tn.Loader(tn.Prefetcher(nodes.Reader(Counting(), batch_size=2, sampler=Sampler(range(10))), 2))
+    assert [ids(graph), ids(graph)] == [ids(loader), ids(loader)] and threads == {threading.current_thread()}
+
+
+def test_draws_still_repeat_on_the_thread_that_built_the_loader_and_in_worker_processes():
+    def build(**options):
+        return dp.DataLoader(dp.Dataset(Items(lambda _: {"id": torch.rand(())})), **options)
+
+    wanted = ids(build())
+    assert aside(lambda: ids(build())) == ids(aside(build)) == wanted
+    with build(backend="torch", num_workers=1) as loader:
+        assert aside(lambda: ids(loader)) == wanted
+
+
+def test_a_stream_that_ranks_share_warns_that_it_is_not_seeded(model):
+    loader = dp.DataLoader(Stream(model), rank=0, world_size=2, steps_per_epoch=2)
+    with pytest.warns(UserWarning, match="the ranks' shares overlap") as caught:
+        assert aside(lambda: ids(loader)) == [0, 2]
+    assert len(caught) == 1
