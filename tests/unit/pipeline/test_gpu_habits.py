@@ -144,6 +144,17 @@ def test_time_windows_are_pinned_once(tmp_path, pinned):
     assert inputs.is_pinned() and sum(block.nbytes for block in pinned) == inputs.nbytes + targets.nbytes
 
 
+def test_a_view_of_an_array_that_a_request_handed_out_is_pinned_once(pinned):
+    class Flat(Points):
+        def _load_batch(self, request):
+            values = request.empty((len(request.indices), 18), np.float32)
+            values[...] = request.indices[:, None]
+            return {"x": values.reshape(-1, 6, 3)}
+
+    x = first(dp.Dataset(Flat(), pin_memory=True))["x"]
+    assert x.mean((1, 2)).tolist() == [0, 1] and x.is_pinned() and [block.nbytes for block in pinned] == [x.nbytes]
+
+
 def test_expanded_tensors_are_pinned_and_others_keep_their_memory_format(pinned):
     row, image = torch.arange(3), torch.ones(2, 3, 4, 5).to(memory_format=torch.channels_last)
     given = [row.expand(2, 3), *torch.meshgrid(row, row, indexing="ij"), row.unfold(0, 2, 1), image]
