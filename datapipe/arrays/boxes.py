@@ -27,14 +27,20 @@ class Boxes(NamedTuple):
     def repeated(self, counts: np.ndarray | int) -> "Boxes":
         return Boxes(self.low.repeat(counts, 0), self.high.repeat(counts, 0))
 
+    def one_by_one(self, axis: int) -> "Boxes":
+        """Cut into boxes that have one entry along `axis`."""
+        counts = self.high[:, axis] - self.low[:, axis]
+        boxes = self.repeated(counts)
+        boxes.low[:, axis] += np.arange(len(boxes.low)) - (counts.cumsum() - counts).repeat(counts)
+        boxes.high[:, axis] = boxes.low[:, axis] + 1
+        return boxes
+
     def cells(self, chunks: Sequence[int]) -> np.ndarray:
         """The chunks that the boxes touch, each once, as rows of their places in the grid."""
         size, solid = np.array(chunks, np.int64), (self.high > self.low).all(1)
         cells = Boxes(self.low[solid] // size, -(-self.high[solid] // size))
         for axis in np.flatnonzero((cells.high - cells.low > 1).any(0)).tolist():
-            counts = cells.high[:, axis] - cells.low[:, axis]
-            cells = cells.repeated(counts)
-            cells.low[:, axis] += np.arange(len(cells.low)) - (counts.cumsum() - counts).repeat(counts)
+            cells = cells.one_by_one(axis)
         if len(cells.low) < 2 or not len(size):
             return cells.low[:1]
         found = cells.low[np.lexsort(cells.low.T[::-1])]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from datapipe.arrays.layout.axes import Field
 from datapipe.arrays.layout.catalog import CatalogEntry
-from datapipe.arrays.layout.sample import Field
 from datapipe.arrays.layout.slots import FileShare, Slots
 from datapipe.arrays.source import Read
 from datapipe.base.errors import DataError, describe

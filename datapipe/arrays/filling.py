@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from datapipe.arrays.copying import Reads
+from datapipe.arrays.layout.axes import Field
 from datapipe.arrays.layout.index import SampleIndex
-from datapipe.arrays.layout.sample import Field
 from datapipe.arrays.layout.slots import BatchSlots, Entries
 from datapipe.base.batch import Columns, Part
 from datapipe.base.columns import Column, Joined, Listed, Padded, Scattered, Stacked, ragged_axis, with_length
@@ -24,7 +24,7 @@ def read_parts(entries: Entries, index: SampleIndex, request: ColumnRequest, sho
     """The requested samples as columns, in a part for each set of fields and dtypes."""
     keys = request.keys
     if shortcuts and entries.has_one_file and request.shared is None and (rows := entries[0].layout.plain_rows):
-        return [Part(None, _rows_of_one_file(rows, keys.indices, request.memory))]
+        return [Part(None, _rows_of_one_file(rows, index.stored_rows(keys.indices), request.memory))]
     slots = BatchSlots(entries, index, keys.indices)
     if len({entry.layout.kind for entry in slots.samples.distinct}) == 1:
         return [Part(None, _Buffers(request, slots, shortcuts).filled())]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from datapipe.arrays.boxes import Boxes
+from datapipe.arrays.layout.axes import Field
 from datapipe.arrays.layout.catalog import Catalog
 from datapipe.arrays.layout.index import SampleIndex, WindowIndex
-from datapipe.arrays.layout.sample import Field
 from datapipe.arrays.layout.slots import BatchSlots, Entries, FileShare, Slots, frame_runs
 from datapipe.arrays.source import Array
 from datapipe.base.rng import BatchKeys

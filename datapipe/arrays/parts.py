@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 from datapipe.arrays.format import Format
 from datapipe.arrays.layout.agreement import Agreement
+from datapipe.arrays.layout.aligning import AlignedCatalog
+from datapipe.arrays.layout.catalog import Catalog
 from datapipe.arrays.layout.naming import in_order_of_time
-from datapipe.arrays.layout.sample import ReadOptions
+from datapipe.arrays.layout.options import ReadOptions
 from datapipe.arrays.source import Source
 from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import name_of
-from datapipe.base.options import check_names, check_options
+from datapipe.base.options import check_names, check_options, one_of
 from datapipe.base.registry import resolve
 from datapipe.base.rng import is_user_code
 from datapipe.sources.detection import reader_class
@@ -113,7 +115,17 @@ def find_parts(reader: Any, path: Any, pattern: str | None, storage: Any) -> dic
     return {name_of(key): _part(reader, own, part, pattern, storage, f"path[{key!r}]") for key, part in path.items()}
 
 
-def paired(parts: Mapping[str, PathPart], reading: ReadOptions) -> dict[str, list[Origin]]:
+def catalog_of(parts: Mapping[str, PathPart], reading: ReadOptions, align: str | None) -> Catalog:
+    formats, reading.labels = {label: part.format for label, part in parts.items()}, tuple(filter(None, parts))
+    if align is None:
+        return Catalog(_paired(parts, reading), formats, reading)
+    one_of("align", align, ("time",))
+    if not reading.labels:
+        raise DataError('align="time" joins the parts of a dict, such as {"lo": "era5.zarr", "hi": "hrrr/*.nc"}.')
+    return AlignedCatalog({label: part.found for label, part in parts.items()}, formats, reading)
+
+
+def _paired(parts: Mapping[str, PathPart], reading: ReadOptions) -> dict[str, list[Origin]]:
     """Each part's origins, in the order in which they pair up."""
     origins: dict[str, list[Origin]] = {label: [] for label in parts}
     for label, part in parts.items():

@@ -1,30 +1,42 @@
 """The reader that all array formats share."""
 
+import copy
+import dataclasses
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from datapipe.arrays.catalogued import CatalogReader
 from datapipe.arrays.format import Format
-from datapipe.arrays.layout.catalog import Catalog, GroupCatalog, errors_naming
+from datapipe.arrays.layout.catalog import GroupCatalog, errors_naming
+from datapipe.arrays.layout.coordinates import MERGED
+from datapipe.arrays.layout.dating import Dating, load_places_on_earth, with_dates
 from datapipe.arrays.layout.describing import schema_of
 from datapipe.arrays.layout.fields import choose_fields, locate_axis
 from datapipe.arrays.layout.groups import refuse_numbered_members
-from datapipe.arrays.layout.sample import Layout, ReadOptions
+from datapipe.arrays.layout.labelled import Coords
+from datapipe.arrays.layout.options import ReadOptions
+from datapipe.arrays.layout.sample import Layout
 from datapipe.arrays.layout.survey import number_samples
-from datapipe.arrays.parts import as_format, find_parts, paired, settled_axis
+from datapipe.arrays.parts import as_format, catalog_of, find_parts, settled_axis
 from datapipe.arrays.source import Source
+from datapipe.base.batch import Part
+from datapipe.base.columns import Stacked
+from datapipe.base.dates import iso_dates
 from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import Key, flatten, name_of, names_of
 from datapipe.base.memory import as_tensor
 from datapipe.base.options import axis_or_name, check_options, flag, one_of, plain, settings
 from datapipe.base.schema import Schema
 from datapipe.selection.crops import Crop
+from datapipe.selection.labels import as_select
 from datapipe.selection.windows import TimeWindow
 from datapipe.sources.base import Metadata
+from datapipe.sources.request import ColumnRequest
 
 _WASTE_TO_WARN_OF = 10
 
@@ -44,7 +56,7 @@ class ArrayReader(CatalogReader):
         fields: The arrays, groups and attributes to load. The default is every array.
         file_pattern: A glob that chooses among a folder's files.
         sample_axis: The axis or dimension along which samples lie, or None if each file is one sample. "auto" is 0 for
-            one file or store, and None otherwise.
+            one file or store, and None otherwise. With a list of dimensions, the samples are their product.
         sample_groups: A glob such as "case_*". Each group that matches, or else each array, is read
             as if it were a file of its own.
         static_fields: Fields without the sample axis, which come whole with every sample.
@@ -52,6 +64,10 @@ class ArrayReader(CatalogReader):
         time_window: Make samples of consecutive time steps.
         crop: Read only a patch of each sample.
         decode_cf: Apply CF scale, offset, fill and sign. None is on for NetCDF and Zarr with named dimensions.
+        select: By dimension, the values of its coordinate to read: a list, one value, which drops the axis, or a dict
+            of "start" and "stop", both included. With no coordinate, the values are indices.
+        dates: Add the field "date" to the sample, or to each part of a window: seconds since 1970-01-01.
+        align: "time" joins the parts of a dict at the times that all of them have, and not in order.
         on_mismatch: What to do where joined files disagree. With "error", a difference that can't be meant is an
             error, and one that can gets a warning. "warn" only warns, and "ignore" compares nothing.
         storage_options: For fsspec, when `path` is a URL.
@@ -60,6 +76,7 @@ class ArrayReader(CatalogReader):
 
     _array_format: Format | None = None
     _labelled: Schema | None = None
+    _adds_dates = False
 
     def __init_subclass__(cls, format: Format | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -75,13 +92,16 @@ class ArrayReader(CatalogReader):
         format: Format | str | None = None,
         fields: Sequence[Key] | None = None,
         file_pattern: str | None = None,
-        sample_axis: int | str | None = "auto",
+        sample_axis: int | str | Sequence[str] | None = "auto",
         sample_groups: str | None = None,
         static_fields: Sequence[Key] = (),
         default_values: Mapping[str, Any] | None = None,
         time_window: TimeWindow | Mapping[str, Any] | None = None,
         crop: Crop | Mapping[str, Any] | None = None,
         decode_cf: bool | None = None,
+        select: Mapping[int | str, Any] | None = None,
+        dates: bool = False,
+        align: str | None = None,
         on_mismatch: str = "error",
         storage_options: Mapping[str, Any] | None = None,
         **reader_options: Any,
@@ -91,9 +111,12 @@ class ArrayReader(CatalogReader):
         if not isinstance(default_values, Mapping | None):
             raise DataError(f"default_values must be a dict from field names to values, not {default_values!r}.")
         defaults = flatten({} if default_values is None else plain(default_values))
+        sample_axis, sample_dims = _sample_axis(plain(sample_axis))
         reading = ReadOptions(
             fields=None if fields is None else names_of(fields, "fields"),
-            sample_axis=None if sample_axis in (None, "None") else axis_or_name("sample_axis", sample_axis),
+            sample_axis=sample_axis,
+            sample_dims=sample_dims,
+            select=as_select(select),
             static_fields=names_of(static_fields or (), "static_fields"),
             defaults={name: as_tensor(value, name).numpy().copy() for name, value in defaults.items()},
             window=None if time_window is None else settings(TimeWindow, time_window, "time_window"),
@@ -104,15 +127,16 @@ class ArrayReader(CatalogReader):
         )
         if isinstance(fields, Mapping):
             warnings.warn("fields lists stored names, so this dict's values are ignored. Use Rename.", stacklevel=2)
-        _check(reading)
+        _check(reading, aligned=align is not None)
+        self._adds_dates = flag("dates", dates)
         if format is not None:
             self._array_format = self._checked_format(as_format(format, {}, type(self).__name__))
         parts = find_parts(self, plain(path), file_pattern, storage_options)
-        formats = {label: part.format for label, part in parts.items()}
-        reading.labels = tuple(filter(None, parts))
-        self._catalog = Catalog(paired(parts, reading), formats, reading)
+        self._catalog = catalog_of(parts, reading, align)
         self._has_user_format = any(part.runs_user_code for part in parts.values())
         if sample_groups is not None:
+            if align is not None:
+                raise DataError("sample_groups and align can't be combined. Give each group a reader of its own.")
             self._catalog = GroupCatalog(self._catalog, name_of(sample_groups, "sample_groups"))
         if reading.sample_axis == "auto":
             reading.sample_axis = settled_axis(self, parts)
@@ -121,11 +145,56 @@ class ArrayReader(CatalogReader):
             reading.sample_axis = self._automatic_axis() if single and sample_groups is None else None
         first = self._catalog.entry(0, strict=True)
         _adopt_dtypes(reading, defaults, first.layout)
-        self._index = number_samples(self._catalog)
-        first = self._catalog.entry(0)
-        self._unlabelled = schema_of(first.layout, reading, labels=False)
+        if self._adds_dates:
+            load_places_on_earth(self._catalog, first.layout)
+        self._number_samples()
         _warn_of_waste(first.layout, reading, first.place)
+
+    def _number_samples(self) -> None:
+        self._index = number_samples(self._catalog)
+        self._dating = Dating(self._catalog, self._index)
+        self._unlabelled, self._labelled = self._schema_of(self._catalog.entry(0).layout, labels=False), None
         self._release_handles()
+
+    def _schema_of(self, layout: Layout, *, labels: bool) -> Schema:
+        schema = schema_of(layout, self._catalog.reading, labels)
+        return with_dates(schema, self._catalog.reading, self._dating.calendar) if self._adds_dates else schema
+
+    @functools.cached_property
+    def coords(self) -> Mapping[str, np.ndarray]:
+        """By dimension, the values of its coordinate after `select`, as they are stored."""
+        return Coords(self._catalog)
+
+    @functools.cached_property
+    def dates(self) -> list[str]:
+        """Each sample's date as ISO text. That of a window is the date of its last input."""
+        return iso_dates(self._dating.starts(np.arange(len(self))), self._dating.calendar)
+
+    @functools.cached_property
+    def dropped(self) -> int:
+        """How many more samples there would be with no gaps and no missing dates."""
+        return self._index.dropped
+
+    def with_window(self, **changes: Any) -> Self:
+        """The same reader with these arguments of its `TimeWindow` changed. No file is opened again for it."""
+        if (window := self._catalog.reading.window) is None:
+            raise DataError("with_window changes a time window, and this reader has none. Build it with time_window=.")
+        check_options(TimeWindow, changes)
+        reader: Self = copy.copy(self)
+        for name in ("coords", "dates", "dropped", "_probed_fields"):
+            vars(reader).pop(name, None)
+        reader._catalog = self._catalog.with_window(dataclasses.replace(window, **plain(changes)))
+        reader._number_samples()
+        return reader
+
+    def _read_parts(self, request: ColumnRequest, shortcuts: bool) -> list[Part]:
+        parts, memory = super()._read_parts(request, shortcuts), request.memory
+        for part in parts if self._adds_dates else ():
+            assert part.columns is not None
+            for name, values in self._dating.of_parts(request.keys.take(part.places).indices).items():
+                (out := memory.empty(values.shape, values.dtype))[...] = values
+                part.columns[name] = Stacked(memory.tensor(out))
+        return parts
 
     def _open_source(self, location: Any) -> Source:
         """Describe one file, or other origin, without reading its arrays. By default the reader's format does it."""
@@ -165,7 +234,7 @@ class ArrayReader(CatalogReader):
             self._labelled = self._unlabelled
             # A file that has been damaged since is an error at its own batch.
             with suppress(DataError, OSError), closing((layout := self._catalog.entry(0).layout).source):
-                self._labelled = schema_of(layout, self._catalog.reading, labels=True)
+                self._labelled = self._schema_of(layout, labels=True)
         return self._labelled
 
     def _get_sample_metadata(self, index: int) -> Metadata:
@@ -173,11 +242,13 @@ class ArrayReader(CatalogReader):
         entry = self._entries()[int(files[0])]
         with errors_naming(entry):
             metadata = entry.layout.metadata(int(rows[0]))
-        metadata.update(self._catalog.metadata(int(files[0])))
+        metadata.update(self._catalog.metadata(int(files[0]), int((rows if times is None else times)[0])))
         if self._catalog.reading.sample_axis is not None:
             metadata["source_index"] = int(rows[0])
         if times is not None:
             metadata["time_index"] = int(times[0])
+        if patches := entry.layout.patches:
+            metadata["crop_start"] = patches.starts(self._current_key._replace(sample=index))
         return metadata
 
     @property
@@ -196,10 +267,19 @@ class ArrayReader(CatalogReader):
         return self._catalog.entry(int(self._index.locate(np.array([index])).files[0])).layout
 
 
-def _check(reading: ReadOptions) -> None:
+def _sample_axis(given: Any) -> tuple[int | str | None, tuple[str, ...]]:
+    """The axis, and the dimensions that are merged into it."""
+    if not isinstance(given, list | tuple):
+        return None if given in (None, "None") else axis_or_name("sample_axis", given), ()
+    if not given or not all(isinstance(dim, str) for dim in given) or len(set(given)) < len(given):
+        raise DataError(f"As a list, sample_axis must name distinct dimensions, not {given!r}.")
+    return MERGED.join(given), tuple(given) if len(given) > 1 else ()
+
+
+def _check(reading: ReadOptions, *, aligned: bool = False) -> None:
     if reading.fields is not None and not reading.fields:
         raise DataError("fields is empty. List at least one, or pass None for every array.")
-    if reading.window and reading.window.axis is None and not reading.is_series:
+    if reading.window and reading.window.axis is None and not reading.is_series and not aligned:
         raise DataError(
             "time_window needs an axis: the time axis of the stored arrays, or its dimension name. If each file is one "
             "time step, set across_files=True."

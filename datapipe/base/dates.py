@@ -1,5 +1,6 @@
 """Times as files store them, in any CF calendar. A date is a number of seconds since 1970-01-01 in its calendar."""
 
+import datetime
 import functools
 import re
 import warnings
@@ -7,10 +8,25 @@ from typing import Any
 
 import numpy as np
 
+from datapipe.base.errors import DataError
+
 EPOCH = "seconds since 1970-01-01"
 _SECONDS = {"nanosecond": 1e-9, "microsecond": 1e-6, "millisecond": 1e-3, "second": 1, "minute": 60, "hour": 3600}
-_SECONDS |= {"day": 86400, "sec": 1, "s": 1, "min": 60, "hr": 3600, "h": 3600, "d": 86400}
+_SECONDS |= {
+    "day": 86400,
+    "week": 604800,
+    "w": 604800,
+    "ms": 1e-3,
+    "sec": 1,
+    "s": 1,
+    "min": 60,
+    "hr": 3600,
+    "h": 3600,
+    "d": 86400,
+}
 _CALENDARS = ("standard", "proleptic_gregorian", "noleap", "all_leap", "360_day", "julian")
+_DATE = re.compile(r"(\d{4})(?:-(\d\d)(?:-(\d\d)(?:[T ](\d\d)(?::(\d\d)(?::(\d\d))?)?Z?)?)?)?")
+_GREGORIAN_REFORM = -12_219_292_800
 _SAME_CALENDARS = {"gregorian": "standard", "365_day": "noleap", "no_leap": "noleap", "366_day": "all_leap"}
 
 
@@ -80,3 +96,66 @@ def seconds_of_text(texts: list[str]) -> np.ndarray | None:
         return seconds_of(np.array([text.replace("_", "T") for text in texts], "M8[ms]"))
     except ValueError:  # Such as 30 February.
         return None
+
+
+def is_duration(value: Any) -> bool:
+    return isinstance(value, str | datetime.timedelta | np.timedelta64)
+
+
+def milliseconds(duration: Any, role: str) -> int:
+    """Of a duration such as "30min", "6h" or "1d"."""
+    if not isinstance(duration, str):
+        return round(np.timedelta64(duration) / np.timedelta64(1, "ms"))
+    match = re.fullmatch(r"\s*([0-9]+(?:\.[0-9]+)?)\s*([A-Za-z]+)\s*", duration)
+    if match is None or (unit := unit_seconds(match[2])) is None:
+        raise DataError(
+            f'{role} must be a number of steps or a duration such as "30min", "6h" or "1d", not {duration!r}. Months '
+            "and years differ in length, so count them in steps."
+        )
+    return round(float(match[1]) * unit * 1000)
+
+
+def duration_text(length: int) -> str:
+    """Of `length` milliseconds."""
+    units = [("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000), ("ms", 1)]
+    return next(f"{length // size}{name}" for name, size in units if not length % size)
+
+
+def is_date(value: Any) -> bool:
+    return isinstance(value, str | datetime.date | np.datetime64)
+
+
+def period_of(date: Any, calendar: str, role: str) -> tuple[int, int]:
+    """The first second of an ISO date, or of its beginning such as "2019", and the second after its last."""
+    import cftime
+
+    match = _DATE.fullmatch(str(date).strip().partition(".")[0])
+    if match is None:
+        raise DataError(f'{role} must be a date such as "2019", "2019-03" or "2019-03-01T06", not {date!r}.')
+    given = [int(part) for part in match.groups() if part]
+
+    def second(year: int, month: int = 1, day: int = 1, hour: int = 0, minute: int = 0, rest: int = 0) -> int:
+        found = cftime.datetime(year, month, day, hour, minute, rest, calendar=calendar)
+        return int(cftime.date2num(found, EPOCH, calendar))
+
+    try:
+        start = second(*given)
+    except ValueError:
+        raise DataError(f"{role} is {date}, and the {calendar} calendar has no such date.") from None
+    if len(given) > 2:
+        return start, start + (86400, 3600, 60, 1)[len(given) - 3]
+    return start, second(given[0] + 1) if given[1:] in ([], [12]) else second(given[0], given[1] + 1)
+
+
+def as_dates(seconds: np.ndarray, calendar: str) -> np.ndarray:
+    """As xarray holds them: `datetime64` where the calendar is NumPy's, and otherwise cftime's objects."""
+    import cftime
+
+    if calendar == "proleptic_gregorian" or (calendar == "standard" and not (seconds < _GREGORIAN_REFORM).any()):
+        return seconds.astype(np.int64).astype("M8[s]")
+    return np.asarray(cftime.num2date(seconds.astype(np.int64), EPOCH, calendar))
+
+
+def iso_dates(seconds: Any, calendar: str) -> list[str]:
+    dates = as_dates(np.ravel(seconds), calendar)
+    return dates.astype(str).tolist() if dates.dtype.kind == "M" else [date.isoformat() for date in dates]

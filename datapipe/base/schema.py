@@ -28,6 +28,7 @@ class FieldInfo:
         points: A field whose rows lie on the same points as this one's. None says that no other is known to.
         indexes: For connectivity, the field whose rows the values count.
         sizes: For flat connectivity, the field that gives each cell's number of corners.
+        calendar: For dates, which are seconds since 1970-01-01, their CF calendar.
     """
 
     dtype: torch.dtype | None = None
@@ -41,6 +42,7 @@ class FieldInfo:
     points: str | None = None
     indexes: str | None = None
     sizes: str | None = None
+    calendar: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.dims, str) or not all(isinstance(dim, str | None) for dim in self.dims):
@@ -269,7 +271,7 @@ def _agreed(infos: list[FieldInfo]) -> FieldInfo:
     }
     if len(masks := dict.fromkeys(info.mask for info in infos if info.mask)) > 1:
         known["mask"] = " or ".join(masks)  # No field has this name, so whatever needs the mask says so.
-    known |= {key: common(getattr(info, key) for info in infos) for key in ("dtype", "origin", "part")}
+    known |= {key: common(getattr(info, key) for info in infos) for key in ("dtype", "origin", "part", "calendar")}
     if common(None if info.shape is None else len(info.shape) for info in infos) is not None:
         known["shape"] = tuple(map(common, zip(*(info.shape or () for info in infos), strict=True)))
         known["dims"] = tuple(map(common, zip(*(info.dims for info in infos), strict=True)))

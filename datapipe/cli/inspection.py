@@ -54,8 +54,8 @@ def _describe_arrays(reader: ArrayReader, index: int) -> dict[str, Any]:
         if reading.window is None or field.time_axis is None:
             fields[name] = {"shape": list(field.shape), **stored}
             continue
-        for part, frames in reading.window.offsets().items():
-            fields[f"{part}/{name}"] = {"shape": [len(frames), *field.shape], **stored}
+        for part, frames in reading.window.lengths.items():
+            fields[f"{part}/{name}"] = {"shape": [frames, *field.shape], **stored}
     fields |= {cut.mask: {"shape": [cut.size], "dtype": "bool"} for cut in layout.cuts if cut.mask}
     unchosen = {name: "not among the chosen fields" for name in layout.contents.stored if name not in layout.fields}
     left_out = dict(sorted((layout.contents.left_out | unchosen).items()))

@@ -12,7 +12,7 @@ from datapipe.arrays.catalogued import CatalogReader
 from datapipe.arrays.layout.catalog import Catalog
 from datapipe.arrays.layout.describing import schema_of
 from datapipe.arrays.layout.index import SampleIndex
-from datapipe.arrays.layout.sample import ReadOptions
+from datapipe.arrays.layout.options import ReadOptions
 from datapipe.base.batch import Part
 from datapipe.base.columns import Column, Listed, Packed
 from datapipe.base.errors import DataError, listing

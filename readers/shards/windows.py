@@ -9,7 +9,8 @@ from datapipe.arrays.layout.catalog import Catalog, errors_naming
 from datapipe.arrays.layout.clock import Times
 from datapipe.arrays.layout.index import WindowIndex
 from datapipe.arrays.layout.sample import Layout
-from datapipe.arrays.layout.timeline import FileTimes, timelines
+from datapipe.arrays.layout.survey import window_index
+from datapipe.arrays.layout.timeline import FileTimes
 from datapipe.base.errors import DataError
 from datapipe.base.field_names import check_field
 from datapipe.base.schema import Schema
@@ -25,6 +26,8 @@ def behind_samples(window: TimeWindow) -> TimeWindow:
         raise DataError("time_window needs an axis: the time axis of a stored sample, or its dimension name.")
     if window.across_files:
         raise DataError("Each sample in tensor shards is a whole trajectory. Leave out the window's across_files.")
+    if window.by_time or isinstance(window.max_gap, str) or window.first_date is not None:
+        raise DataError("Tensor shards keep no units of time. Count the window in steps.")
     counted = isinstance(window.axis, int) and window.axis >= 0
     return dataclasses.replace(window, axis=int(window.axis) + 1) if counted else window
 
@@ -42,8 +45,8 @@ def number_windows(catalog: Catalog, shards: list[Shard], stored: Schema) -> Win
             frames.append(entry.layout.frames)
             clock = _coordinate(entry.layout, window, stored)
             times.append({} if clock is None else {"": _times(shard, clock, stored, entry.layout.frames, window)})
-    found = timelines([[own] for own in times], window, catalog.agreement.warn)
-    return WindowIndex(np.array([shard.entry["samples"] for shard in shards]), np.array(frames), found, window)
+    rows = np.array([shard.entry["samples"] for shard in shards])
+    return window_index(rows, np.array(frames), times, window, catalog.agreement.warn)
 
 
 def _coordinate(layout: Layout, window: TimeWindow, stored: Schema) -> str | None:
@@ -66,7 +69,9 @@ def _times(shard: Shard, name: str, stored: Schema, frames: int, window: TimeWin
     if values is None or values.size != len(values) * frames:
         raise DataError(f"time coordinate {name!r} does not have one time for each of the {frames} steps.")
     steps = np.diff((values := values.reshape(len(values), frames)).astype(np.float64))
-    longest = 1.5 * steps.min(1, keepdims=True, initial=np.inf) if window.max_gap is None else window.max_gap * 1.001
+    longest = (
+        1.5 * steps.min(1, keepdims=True, initial=np.inf) if window.max_gap is None else float(window.max_gap) * 1.001
+    )
     if ((steps > longest) != (steps > longest)[0]).any() or ((steps > 0) != (steps > 0)[0]).any():
         raise DataError(
             f"the trajectories have gaps in {name!r} at different steps. {_APART}, or set the window's max_gap to "

@@ -3,6 +3,7 @@
 A difference that can't be meant is an error, and one that can gets one warning.
 """
 
+import copy
 import itertools
 import math
 import os
@@ -15,7 +16,8 @@ from datapipe.arrays.layout.clock import Times
 from datapipe.arrays.layout.coordinates import base_name, part_of
 from datapipe.arrays.layout.declared import Declared, Line, declared, declares_anything, grids, positions
 from datapipe.arrays.layout.naming import out_of_step
-from datapipe.arrays.layout.sample import Layout, ReadOptions
+from datapipe.arrays.layout.options import ReadOptions
+from datapipe.arrays.layout.sample import Layout
 from datapipe.base.dates import same_calendar, scale_and_origin, seconds_of
 from datapipe.base.errors import DataError, describe, listing
 
@@ -48,6 +50,12 @@ class Agreement:
         self._grids: tuple[dict[str, Line], Places] | None = None
         self._shifts: dict[tuple[str, int], tuple[float, str]] = {}
         self._told: set[str] = set()
+
+    def under(self, reading: ReadOptions) -> "Agreement":
+        """For the same files with another window. What has been told is not told again."""
+        other: Agreement = copy.copy(self)
+        other._reading, other._told = reading, set(self._told)
+        return other
 
     @property
     def _goes_by_coordinates(self) -> bool:
@@ -123,9 +131,10 @@ class Agreement:
                 known = {_UNIT_NUMBERS.get(text.lower()) for text in (value, other)}
                 message = both(name, f"{name!r} has the {key}", value, other)
                 if " since " in value and " since " in other:
-                    if scale_and_origin(value, "standard") == (scale_and_origin(other, "standard") or ()):
+                    alike = scale_and_origin(value, "standard") == (scale_and_origin(other, "standard") or ())
+                    if alike or self._reading.is_aligned:
                         continue
-                    message += " The field comes as it is stored, so leave it out of fields."
+                    message += " The field comes as it is stored, so leave it out of fields and pass dates=True."
                 self._report(f"{name}@{key}", message, refuse=key == "units" and len(known - {None}) == 2)
         self._check_lines(own.lines, places, first.lines, others)
 

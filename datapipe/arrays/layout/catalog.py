@@ -1,22 +1,27 @@
 """The layouts of a reader's files: learnt on first use, and again if a file changes."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from datapipe.arrays.format import Format
 from datapipe.arrays.layout.agreement import Agreement
+from datapipe.arrays.layout.clock import Times, window_times
 from datapipe.arrays.layout.groups import split_groups
 from datapipe.arrays.layout.joining import joined
 from datapipe.arrays.layout.naming import in_order_of_time
-from datapipe.arrays.layout.sample import Layout, ReadOptions
+from datapipe.arrays.layout.options import ReadOptions
+from datapipe.arrays.layout.sample import Layout
 from datapipe.arrays.source import Source
 from datapipe.base.errors import DataError, describe
 from datapipe.base.locks import ForkSafeLock
+from datapipe.selection.windows import TimeWindow
 from datapipe.storage.location import Origin
 from datapipe.storage.waiting import side_by_side
 
 _REMEMBERED = 1 << 15
+_WHERE_TIMES_ARE = ("axis", "across_files", "coordinate", "max_gap", "first_date", "frequency")
 
 Stamps = dict[int, Any]
 """The stamps that have been taken for one batch, by the `id` of their origin."""
@@ -82,8 +87,12 @@ class Catalog:
         self.locations = next(iter(parts.values()))
         self.extents: list[tuple[int, int]] | None = None
         """The rows and frames of each file, once samples have been numbered by them."""
+        self.times: dict[int, Mapping[str, Times]] = {}
+        """Those of each file's frames, once they have been read."""
+        self._totals: tuple[int, ...] | None = None
         self._entries: dict[int, CatalogEntry] = {}
         self.agreement = Agreement(reading)
+        reading.has_one_file = len(self.locations) == 1
         self._lock = ForkSafeLock()
         self._opening: dict[int, ForkSafeLock] = {}
 
@@ -109,8 +118,15 @@ class Catalog:
             return dict.fromkeys(self.parts, self.place(file))
         return {label: str(locations[file]) for label, locations in self.parts.items()}
 
-    def metadata(self, file: int) -> dict[str, Any]:
+    def metadata(self, file: int, step: int) -> dict[str, Any]:
+        """`step` is a sample's row in the file, or its window's first frame."""
         return self.locations[file].metadata()
+
+    def frame_times(self, file: int) -> Mapping[str, Times]:
+        if file not in self.times:
+            assert self.reading.window is not None
+            self.times[file] = window_times(self.entry(file).layout, self.reading.window, self.places(file))
+        return self.times[file]
 
     def source(self, file: int) -> Source:
         sources = {}
@@ -139,6 +155,7 @@ class Catalog:
         with errors_naming(place):
             layout = Layout(source, self.reading, strict=strict)
             self.agreement.check(layout, self.places(file), alone=len(self) == 1)
+            self._check_tiles(layout)
         if self.extents and self.extents[file] != (layout.rows, layout.frames):
             raise DataError(
                 f"{place}: the file has changed since the reader was built, and its number of samples with it. "
@@ -151,6 +168,14 @@ class Catalog:
                 del self._entries[next(iter(self._entries))]
             self._entries[file] = entry
         return entry
+
+    def _check_tiles(self, layout: Layout) -> None:
+        if layout.patches and layout.patches.tiles:
+            self._totals = self._totals or layout.patches.totals
+            if layout.patches.totals != self._totals:
+                raise DataError(
+                    f"tiles need one grid, but this is {layout.patches.totals} and the first {self._totals}."
+                )
 
     def before_reading(self, file: int, entry: CatalogEntry) -> None:
         """Finish the comparison of a file with the first."""
@@ -165,7 +190,19 @@ class Catalog:
         """After a change to `reading`. No file is opened for it."""
         for file, entry in self._entries.items():
             with errors_naming(entry):
-                self._entries[file] = CatalogEntry(entry.place, Layout(entry.layout.source, self.reading), entry.stamps)
+                layout = Layout(entry.layout.stored_source, self.reading, strict=not file)
+            self._entries[file] = CatalogEntry(entry.place, layout, entry.stamps)
+
+    def with_window(self, window: TimeWindow) -> Self:
+        """The same files, as far as they are known, under another window."""
+        old, catalog = self.reading.window, object.__new__(type(self))
+        vars(catalog).update(vars(self), _entries=dict(self._entries), _opening={}, extents=None)
+        catalog.reading = dataclasses.replace(self.reading, window=window)
+        same = all(getattr(old, key) == getattr(window, key) for key in _WHERE_TIMES_ARE)
+        catalog.times = dict(self.times) if same else {}
+        catalog.agreement = self.agreement.under(catalog.reading)
+        catalog.lay_out_again()
+        return catalog
 
     def close(self) -> None:
         with self._lock:
@@ -243,5 +280,5 @@ class GroupCatalog(Catalog):
             raise DataError(f"{self.place(file)}: the group has gone since the reader was built. Build it again.")
         return source
 
-    def metadata(self, file: int) -> dict[str, Any]:
-        return super().metadata(file) | {"source_group": self._members[file][1]}
+    def metadata(self, file: int, step: int) -> dict[str, Any]:
+        return super().metadata(file, step) | {"source_group": self._members[file][1]}

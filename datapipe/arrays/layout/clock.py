@@ -1,22 +1,34 @@
 """A file's times: which array holds them, and the steps that the file says it has no data for."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from datapipe.arrays.layout.coordinates import TIME_NAMES, base_name, holds_dates, named_by, nearest, part_of
+from datapipe.arrays.layout.coordinates import MERGED, TIME_NAMES, base_name, holds_dates, named_by, nearest, part_of
 from datapipe.arrays.layout.fields import as_text
 from datapipe.arrays.layout.sample import Layout
 from datapipe.arrays.source import Array
-from datapipe.base.dates import EPOCH, calendar_name, scale_and_origin, seconds_of, seconds_of_text
-from datapipe.base.errors import DataError
+from datapipe.base.dates import (
+    EPOCH,
+    calendar_name,
+    milliseconds,
+    period_of,
+    scale_and_origin,
+    seconds_of,
+    seconds_of_text,
+    unit_seconds,
+)
+from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import check_field
 from datapipe.selection.windows import TimeWindow
 
 IGNORE = 'Set the window\'s max_gap to float("inf") to ignore the times.'
-_ABSENCES = ("missing_dates", "valid_time_start", "valid_time_stop")
+ANY_GAP = 1e300
+"""As `max_gap`, it has the times read and ordered, which infinity does not."""
+ABSENCES = ("missing_dates", "valid_time_start", "valid_time_stop")
 
 
 class Times(NamedTuple):
@@ -34,6 +46,12 @@ class Times(NamedTuple):
         found = scale_and_origin(self.units, self.calendar)
         return None if found is None else self.values.astype(np.float64) * found[0] + found[1]
 
+    @property
+    def unit(self) -> float | None:
+        """In seconds, if it is known."""
+        found = scale_and_origin(self.units, self.calendar)
+        return found[0] if found else unit_seconds(self.units)
+
     def in_units_of(self, other: "Times") -> np.ndarray | None:
         """None if the two can't be compared."""
         if self.units == other.units and (self.calendar == other.calendar or " since " not in self.units):
@@ -49,6 +67,8 @@ def read_times(array: Array, place: str) -> Times | None:
     values, attrs = array.load().ravel(), array.attrs
     if values.dtype.kind == "M":
         return Times(place, seconds_of(values), EPOCH)
+    if values.dtype.kind == "m":
+        return Times(place, values / np.timedelta64(1, "s"), "seconds")
     if values.dtype.kind in "SUTO":
         return None if (seconds := seconds_of_text(as_text(values))) is None else Times(place, seconds, EPOCH)
     return Times(place, values, str(attrs.get("units", "")), calendar_name(attrs.get("calendar")))
@@ -56,8 +76,6 @@ def read_times(array: Array, place: str) -> Times | None:
 
 def window_times(layout: Layout, window: TimeWindow, places: Mapping[str, str]) -> dict[str, Times]:
     """The times of the frames, for each part of a dict that has some."""
-    if window.max_gap == math.inf:
-        return {}
     arrays, found = layout.coordinates.arrays, {}
     if window.coordinate is not None:
         check_field(window.coordinate, arrays, "time coordinate")
@@ -73,20 +91,19 @@ def window_times(layout: Layout, window: TimeWindow, places: Mapping[str, str]) 
             found[part] = with_absences(times, layout.source.attrs, part)
         elif name == window.coordinate:
             raise DataError(f"time coordinate {name!r} is text that holds no ISO dates. Name a field of numbers.")
-    if not found and window.max_gap is not None:
-        raise DataError("max_gap needs times. Name their field in the window's coordinate.")
     return found
 
 
 def _time_coordinates(layout: Layout, window: TimeWindow, labels: Sequence[str]) -> dict[str, str]:
     names = {} if window.coordinate is None else {part_of(window.coordinate, labels): window.coordinate}
+    counts_in_stored_units = not isinstance(window.max_gap, str | None) and window.max_gap < ANY_GAP
     for name, field in layout.fields.items():
         if field.time_axis is None or (part := part_of(name, labels)) in names:
             continue
         if layout.is_one_frame:
             found = scalar_time(layout, name)
         else:
-            found = time_along(layout, name, field.time_axis, part, any_units=window.max_gap is None)
+            found = time_along(layout, name, field.time_axis, part, any_units=not counts_in_stored_units)
         if found is not None:
             names[part] = found
     return names
@@ -103,29 +120,72 @@ def time_along(layout: Layout, name: str, axis: int, part: str, *, any_units: bo
 
     One with dates comes before the dimension's own, if `any_units` will do: NEMO's is 0 in every file.
     """
-    coordinates, array = layout.coordinates, layout.fields[name].array
+    coordinates, array = layout.coordinates, (field := layout.fields[name]).array
     arrays, dim, length = coordinates.arrays, array.dims[axis], array.shape[axis]
     own = coordinates.of(name, dim, length)
     if own is not None and (holds_dates(arrays[own]) or not any_units):
         return own
     along = coordinates.along(name, dim, length)
     named = [path for path in named_by(arrays, name, "coordinates") if path in along]
+    names = *TIME_NAMES, "XTIME", "Times", "dates", *(dim or "").split(MERGED)
     # A forecast's start has dates too, and stays the same from step to step.
     dated = [
         path
-        for path in [*named, *(path for path in along if base_name(path) in (*TIME_NAMES, "XTIME", "Times"))]
+        for path in [*named, *(path for path in along if base_name(path) in names)]
         if holds_dates(arrays[path]) or base_name(path) == "Times"
-        if arrays[path].attrs.get("standard_name") != "forecast_reference_time"
+        if arrays[path].attrs.get("standard_name") != "forecast_reference_time" or axis != field.time_axis
     ]
     prefix = f"{part}/" if part else ""
     anemoi = f"{prefix}missing_dates" in layout.source.attrs and f"{prefix}dates" in arrays and not axis
     return next(iter(dated), own or (f"{prefix}dates" if anemoi else None))
 
 
+def row_times(layout: Layout, places: Mapping[str, str]) -> list[Times]:
+    """The dates of the samples or trajectories, from each part that has some. A scalar one serves for all."""
+    arrays, found = layout.coordinates.arrays, dict[str, Times]()
+    for name, field in layout.fields.items():
+        if (part := part_of(name, list(places))) in found:
+            continue
+        axes = [field.sample_axis] if field.sample_axis is not None else () if layout.rows > 1 else field.frame_axes
+        for path in filter(None, [*(time_along(layout, name, axis, part) for axis in axes), scalar_time(layout, name)]):
+            if holds_dates(arrays[path]) or base_name(path) == "Times":
+                times = read_times(arrays[path], places.get(part, ""))
+                if times is not None and len(times.values):
+                    values = times.values if field.sample_axis is not None else times.values[:1]
+                    times = times._replace(values=np.broadcast_to(values, layout.rows))
+                    found[part] = with_absences(times, layout.source.attrs, part)
+                    break
+    return list(found.values())
+
+
+def lists_absences(layout: Layout) -> bool:
+    return any(base_name(name) in ABSENCES for name in layout.source.attrs)
+
+
+def counted_times(window: TimeWindow, places: Sequence[str], frames: Sequence[int]) -> list[dict[str, Times]]:
+    """The times of files that have none, from the window's `first_date` and `frequency`."""
+    step, before, found = milliseconds(window.frequency, "frequency") / 1000, 0, []
+    for place, count in zip(places, frames, strict=True):
+        first = _year_in(place) if window.first_date == "name" else window.first_date
+        start = period_of(first, "standard", "TimeWindow's first_date")[0]
+        found.append({"": Times(place, start + step * np.arange(before, before + count), EPOCH)})
+        before += count if window.across_files and window.first_date != "name" else 0
+    return found
+
+
+def _year_in(place: str) -> str:
+    name = re.split(r"[/\\]", place)[-1]
+    if len(years := set(re.findall(r"(?<![0-9])(?:1[89]|2[0-2])[0-9]{2}(?![0-9]|deg)", name))) != 1:
+        raise DataError(
+            f'{place}: first_date="name" needs one year in the name, and this has {listing(sorted(years))}.'
+        )
+    return years.pop()
+
+
 def with_absences(times: Times, attrs: Mapping[str, Any], part: str) -> Times:
     """Anemoi and ARCO-ERA5 keep their times even. Steps without data hold NaN, and attributes list them."""
     prefix = f"{part}/" if part else ""
-    if not (given := {key: attrs[prefix + key] for key in _ABSENCES if prefix + key in attrs}):
+    if not (given := {key: attrs[prefix + key] for key in ABSENCES if prefix + key in attrs}):
         return times
     try:
         missing = seconds_of(np.array(given.get("missing_dates", []), "M8[s]"))

@@ -6,6 +6,8 @@ from datapipe.arrays.source import Array
 from datapipe.base.field_names import groups_around, within
 
 TIME_NAMES = ("valid_time", "time", "Time")
+MERGED = " x "
+"""Between the names of dimensions that count as one."""
 
 
 def base_name(path: str) -> str:

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datapipe.arrays.layout.axes import Field
 from datapipe.arrays.layout.clock import Times, read_times, scalar_time, time_along
 from datapipe.arrays.layout.coordinates import base_name, holds_dates, is_time, named_by, nearest, part_of
 from datapipe.arrays.layout.fields import as_text
-from datapipe.arrays.layout.sample import Field, Layout, ReadOptions
+from datapipe.arrays.layout.options import ReadOptions
+from datapipe.arrays.layout.sample import Layout
 from datapipe.arrays.source import Array
 from datapipe.base.dates import calendar_name
 from datapipe.base.field_names import within
@@ -70,7 +72,7 @@ def declared(layout: Layout, reading: ReadOptions) -> Declared:
         if arrays[path].ndim or not _is_duration_or_date(path, arrays[path]):
             values = _ends(arrays[path]) if arrays[path].ndim else arrays[path].load().ravel()
             found.lines[path] = Line(values, math.prod(arrays[path].shape), is_axis)
-    found.lines.update(_name_lists(layout))
+    found.lines.update({} if reading.select else _name_lists(layout))
     for path, array in arrays.items():
         if array.ndim <= 1 and holds_dates(array):
             found.calendars.setdefault(part_of(path, reading.labels), calendar_name(array.attrs.get("calendar")))

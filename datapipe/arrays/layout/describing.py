@@ -3,13 +3,15 @@
 from contextlib import suppress
 from typing import Any
 
+from datapipe.arrays.layout.axes import Field
 from datapipe.arrays.layout.fields import as_text
-from datapipe.arrays.layout.sample import Field, Layout, ReadOptions
+from datapipe.arrays.layout.options import ReadOptions
+from datapipe.arrays.layout.sample import Layout
 from datapipe.base.memory import TORCH_DTYPES
 from datapipe.base.schema import FieldInfo, Schema, resized
 from datapipe.selection.subsampling import subsampled
 
-_MAX_LABELS = 4096
+MAX_LABELS = 4096
 
 
 def schema_of(layout: Layout, reading: ReadOptions, labels: bool) -> Schema:
@@ -17,7 +19,7 @@ def schema_of(layout: Layout, reading: ReadOptions, labels: bool) -> Schema:
     declared, coordinates = layout.source.described, _Coordinates(layout) if labels else None
     infos = {name: _frame(name, field, declared.get(name), coordinates) for name, field in layout.fields.items()}
     _share_points(layout, infos)
-    parts = reading.window.offsets() if reading.window else {}
+    parts = reading.window.lengths if reading.window else {}
     timed = {name for name, field in layout.fields.items() if field.time_axis is not None}
     fields = {}
     for name, info in infos.items():
@@ -27,7 +29,7 @@ def schema_of(layout: Layout, reading: ReadOptions, labels: bool) -> Schema:
         field = layout.fields[name]
         dims = (field.array.dims[field.time_axis or 0], *info.dims)
         for part, frames in parts.items():
-            shape, own = (len(frames), *(info.shape or ())), _in_part(info, part, timed)
+            shape, own = (frames, *(info.shape or ())), _in_part(info, part, timed)
             fields[f"{part}/{name}"] = own.replace(
                 shape=shape, dims=dims, part=part, mask_axis=own.mask_axis + bool(own.mask)
             )
@@ -106,7 +108,7 @@ class _Coordinates:
         self._values: dict[str, tuple[Any, ...]] = {}
 
     def of(self, name: str, dim: str, length: int) -> dict[str, tuple[Any, ...]]:
-        if length > _MAX_LABELS or (path := self._coordinates.of(name, dim, length)) is None:
+        if length > MAX_LABELS or (path := self._coordinates.of(name, dim, length)) is None:
             return {}
         if path not in self._values and (array := self._coordinates.arrays[path]).dtype.kind in "biufSUTO":
             # A damaged coordinate is an error only for those who load it.

@@ -1,12 +1,12 @@
 """The numbering of samples over all files."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from datapipe.arrays.layout.starts import series_windows
 from datapipe.arrays.layout.timeline import Timeline
-from datapipe.base.errors import DataError
 from datapipe.base.runs import offsets_of, runs_holding
 from datapipe.selection.windows import TimeWindow
 
@@ -31,12 +31,22 @@ class FrameRuns(NamedTuple):
 
 
 class SampleIndex:
-    """Samples lie in files, `rows` in each."""
+    """Samples lie in files, `rows` in each.
 
-    def __init__(self, rows: np.ndarray) -> None:
-        self.rows = self.blocks = rows
+    Args:
+        tiles: Into how many samples each is cut. They are numbered one after another.
+        kept: The rows that count, numbered through all files, if some don't.
+    """
+
+    dropped = 0
+    """How many samples are lost to gaps and missing dates."""
+
+    def __init__(self, rows: np.ndarray, tiles: int = 1, kept: np.ndarray | None = None) -> None:
+        self.rows, self.tiles, self._kept = rows, tiles, kept
         self._offsets = offsets_of(rows)
-        self.size = int(self._offsets[-1])
+        self.blocks = (rows if kept is None else np.diff(kept.searchsorted(self._offsets))) * tiles
+        self.size = int(self.blocks.sum())
+        self.dropped += int(self._offsets[-1]) * tiles - self.size
         self._one_each = bool((rows == 1).all())
 
     @property
@@ -46,8 +56,15 @@ class SampleIndex:
     def time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         return None
 
+    def stored_rows(self, indices: np.ndarray) -> np.ndarray:
+        """Numbered through all files."""
+        if self.tiles > 1:
+            indices = indices // self.tiles
+        return indices if self._kept is None else self._kept[indices]
+
     def locate(self, indices: np.ndarray) -> StoredAt:
         """Where each sample is stored or, for a window, its first frame."""
+        indices = self.stored_rows(indices)
         if self._one_each:
             return StoredAt(indices, np.zeros(len(indices), np.int64))
         return StoredAt(*runs_holding(self._offsets, indices))
@@ -57,55 +74,46 @@ class WindowIndex(SampleIndex):
     """Samples are windows. A series is a file, or all files joined in time, and has `rows` trajectories.
 
     Frames are found by their ticks, which run on through all series. So a window within a file and one across files
-    look alike.
+    look alike. `window` is counted in ticks.
 
     Attributes:
-        unused: For each file, whether most of its frames lie between gaps that are too close together for a window.
+        unused: For each file, whether no window could hold most of its frames.
     """
 
     def __init__(
-        self, rows: np.ndarray, frames: np.ndarray, timelines: Sequence[Timeline | None], window: TimeWindow
+        self,
+        rows: np.ndarray,
+        frames: np.ndarray,
+        timelines: Sequence[Timeline | None],
+        window: TimeWindow,
+        tiles: int = 1,
     ) -> None:
-        self.window = window
+        self.window, self._stride = window, int(window.stride)
         self.offsets = [tuple(frames.tolist()) for frames in window.offsets().values()]
         self._frame_offsets = offsets_of(frames)
-        edges = self._frame_offsets[[0, -1]] if window.across_files else self._frame_offsets
-        starts, counts, pieces, tick = [], [], [], 0
-        self.unused = np.zeros(len(frames), bool)
-        for number, timeline in enumerate(timelines):
-            files = slice(0, len(frames)) if window.across_files else slice(number, number + 1)
-            own = self._frame_offsets[files.start : files.stop + 1] - edges[number]
-            stretches = _stretches(own[-1], timeline)
-            self.unused[files] = _unused(own, timeline, stretches[1] < window.span, stretches[1])
-            first, count = _windows(*stretches, window)
-            piece_ticks, piece_frames = _pieces(own, timeline)
-            tick -= int(piece_ticks[0]) if len(piece_ticks) else 0
-            starts.append(first + tick)
-            counts.append(count)
-            pieces.append((piece_ticks + tick, piece_frames + edges[number]))
-            tick += int((stretches[0] + stretches[1]).max(initial=0))
-        self._counts = np.array([count.sum() for count in counts])
-        super().__init__(rows[: len(timelines)] * self._counts)
-        self.rows = rows
-        if not self.size:
-            raise DataError(
-                f"a window spans {window.span} time steps, but no trajectory has that many without a gap (the longest "
-                f"has {np.diff(edges).max()} in all). Shorten the window, check its axis, or pass across_files=True."
-            )
-        self._starts = np.concatenate(starts)
-        self._stretch_offsets = offsets_of(np.concatenate(counts))
+        edges = self._series_offsets = self._frame_offsets[[0, -1]] if window.across_files else self._frame_offsets
+        files = [self._frame_offsets] if window.across_files else [np.array([0, length]) for length in frames]
+        series = [series_windows(own, timeline, window) for own, timeline in zip(files, timelines, strict=True)]
+        self._counts = np.array([own.counts.sum() for own in series])
+        self.dropped = tiles * sum(own.dropped * int(count) for own, count in zip(series, rows, strict=False))
+        super().__init__(rows[: len(series)] * self._counts, tiles)
+        self.rows, self.unused = rows, np.concatenate([own.unused for own in series])
+        firsts = np.array([own.piece_ticks[:1].sum() for own in series])
+        ends = offsets_of(np.array([own.end for own in series]) - firsts)
+        shifted = list(zip(series, ends[:-1] - firsts, edges, strict=False))
+        self._starts = np.concatenate([own.starts + shift for own, shift, _ in shifted])
+        self._stretch_offsets = offsets_of(np.concatenate([own.counts for own in series]))
         self._start_offsets = offsets_of(self._counts)
-        piece_ticks, piece_frames = map(np.concatenate, zip(*pieces, strict=True))
-        self._piece_offsets = np.append(piece_ticks, tick)
-        self._piece_files, self._piece_times = runs_holding(self._frame_offsets, piece_frames)
-        self._series_offsets = edges
+        self._piece_offsets = np.concatenate([*(own.piece_ticks + shift for own, shift, _ in shifted), ends[-1:]])
+        pieces = np.concatenate([own.piece_frames + before for own, _, before in shifted])
+        self._piece_files, self._piece_times = runs_holding(self._frame_offsets, pieces)
         self._pieces_are_files = (
             np.array_equal(self._piece_offsets, self._frame_offsets) and not self._piece_times.any()
         )
 
     @property
     def trajectories(self) -> np.ndarray:
-        return np.repeat(self._counts, self.rows[: len(self._counts)])
+        return np.repeat(self._counts * self.tiles, self.rows[: len(self._counts)])
 
     def time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows, first = self.first_frames(indices)
@@ -119,7 +127,7 @@ class WindowIndex(SampleIndex):
         series, within, _ = super().locate(indices)
         rows, windows = np.divmod(within, self._counts[series])
         stretches, windows = runs_holding(self._stretch_offsets, self._start_offsets[series] + windows)
-        return rows, self._starts[stretches] + windows * self.window.stride
+        return rows, self._starts[stretches] + windows * self._stride
 
     def stored_at(self, rows: np.ndarray, ticks: np.ndarray) -> StoredAt:
         return self._in_pieces(rows, *runs_holding(self._piece_offsets, ticks))
@@ -148,38 +156,3 @@ class WindowIndex(SampleIndex):
                 return at, FrameRuns(*map(np.concatenate, zip(*cut, strict=True)))
             rest = runs.samples, runs.steps + fits, runs.slots + fits, runs.counts - fits
             runs = FrameRuns(*(array[over] for array in rest))
-
-
-def _stretches(length: int, timeline: Timeline | None) -> tuple[np.ndarray, np.ndarray]:
-    """For each stretch of a series between its gaps: its first tick, and its number of frames."""
-    if timeline is None or not len(timeline.frames):
-        return np.zeros(1, np.int64), np.array([length if timeline is None else 0])
-    edges = np.array([0, *np.flatnonzero(timeline.gap_after) + 1, len(timeline.frames)])
-    return timeline.ticks[edges[:-1]], np.diff(edges)
-
-
-def _windows(ticks: np.ndarray, lengths: np.ndarray, window: TimeWindow) -> tuple[np.ndarray, np.ndarray]:
-    """For each stretch that has windows: where the first starts, and how many there are."""
-    starts = -(-ticks // window.stride) * window.stride
-    counts = (ticks + lengths - window.span - starts) // window.stride + 1
-    return starts[counts > 0], counts[counts > 0]
-
-
-def _pieces(file_offsets: np.ndarray, timeline: Timeline | None) -> tuple[np.ndarray, np.ndarray]:
-    """The first tick and the first frame of each run of frames that are neighbours both in time and in one file."""
-    if timeline is None:
-        starts = file_offsets[:-1][np.diff(file_offsets) > 0]
-        return starts, starts
-    frames, ticks, _ = timeline
-    first = np.ones(len(frames), bool)
-    first[1:] = (np.diff(frames) != 1) | (np.diff(ticks) != 1)
-    in_files = frames.searchsorted(file_offsets)
-    first[in_files[in_files < len(frames)]] = True
-    return ticks[first], frames[first]
-
-
-def _unused(file_offsets: np.ndarray, timeline: Timeline | None, short: np.ndarray, lengths: np.ndarray) -> Any:
-    if timeline is None or not short.any():
-        return short.any()
-    edges = timeline.frames.searchsorted(file_offsets)
-    return 2 * np.diff(offsets_of(np.repeat(short, lengths))[edges]) > np.diff(edges)

@@ -4,138 +4,37 @@ import copy
 import functools
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from datapipe.arrays.layout.axes import Cut, Field
 from datapipe.arrays.layout.coordinates import Coordinates, base_name
+from datapipe.arrays.layout.cropping import crop_cuts, frames_of
 from datapipe.arrays.layout.fields import as_text, choose_fields, locate_axis
 from datapipe.arrays.layout.frames import Frame, time_axis
-from datapipe.arrays.source import Array, MemoryArray, RaggedSource, Selection, Source
+from datapipe.arrays.layout.options import ReadOptions
+from datapipe.arrays.layout.selecting import merged, selected
+from datapipe.arrays.source import Array, MemoryArray, RaggedSource, Source
 from datapipe.arrays.stored.widened import WidenedArray
 from datapipe.base.errors import DataError, choices, listing
 from datapipe.base.field_names import check_field, within
 from datapipe.base.limits import check_decoded_size
-from datapipe.base.rng import SampleKey
-from datapipe.selection.crops import Crop
-from datapipe.selection.subsampling import Rows, Subsampling, check_mask_name
+from datapipe.selection.crops import Patches
+from datapipe.selection.subsampling import check_mask_name
 from datapipe.selection.windows import TimeWindow
-from datapipe.storage.location import Blob
 
 _MAX_STATIC_STRINGS = 4096
-
-
-@dataclass
-class ReadOptions:
-    """The options that decide what a sample is."""
-
-    fields: Sequence[str] | None
-    sample_axis: int | str | None
-    static_fields: Sequence[str]
-    defaults: dict[str, np.ndarray]
-    window: TimeWindow | None
-    crop: Crop | None
-    subsampling: Sequence[Subsampling]
-    decode_cf: bool | None
-    layout_is_fixed: bool = False
-    """Whether the format settles `sample_axis`, so that messages must not suggest another."""
-    shares_files: bool = False
-    """Whether many sources lie in one file, which is then worth mapping though each is read whole."""
-    labels: Sequence[str] = ()
-    """The keys of a dict of paths."""
-    on_mismatch: str = "error"
-    widened: dict[str, np.dtype] = field(default_factory=dict)
-    """The dtype of each field that the files store in several."""
-    timed_defaults: dict[str, np.dtype] = field(default_factory=dict)
-    """The fields in `defaults` that have a time axis where they are stored, and their dtype there."""
-
-    @property
-    def is_series(self) -> bool:
-        return self.window is not None and self.window.across_files
-
-    @property
-    def named_fields(self) -> list[str] | None:
-        """All that these options name, or None if every array is loaded."""
-        clock = [self.window.coordinate] if self.window and self.window.coordinate else []
-        return None if self.fields is None else [*self.fields, *self.static_fields, *clock]
-
-    def __str__(self) -> str:
-        if self.layout_is_fixed:
-            return "samples are as they were stored, and the shards number them along an axis 0 in front"
-        unit = "trajectory" if self.window else "sample"
-        if self.sample_axis is None:
-            return f"each file is one {unit}; pass sample_axis=0 if a file holds many"
-        units = "trajectories" if self.window else "samples"
-        return f"{units} lie along axis {self.sample_axis!r}; pass sample_axis=None if a file is one {unit}"
-
-
-@dataclass
-class Cut:
-    """A crop along one axis, or a subsampling group: the same rows from several fields."""
-
-    size: int
-    draw: Callable[[SampleKey], Rows]
-    mask: str | None = None
-
-
-@dataclass
-class Field:
-    array: Array
-    sample_axis: int | None
-    time_axis: int | None
-    cuts: dict[int, int] = field(default_factory=dict)
-    """For each stored axis that is cut, the number of its cut in the layout."""
-    shape: tuple[int, ...] = ()
-    """The shape of one frame of one sample."""
-    padded: bool = False
-    stored_bytes: tuple[Blob, int, int] | None = None
-    """The file, start and size, if the array is just one sample, in a file that others share."""
-
-    def __post_init__(self) -> None:
-        self.outer_axes = tuple(axis for axis in (self.sample_axis, self.time_axis) if axis is not None)
-        self.frame_axes = tuple(axis for axis in range(self.array.ndim) if axis not in self.outer_axes)
-
-    @functools.cached_property
-    def everything(self) -> Selection:
-        return self.array.everything()
-
-    @functools.cached_property
-    def as_stored(self) -> tuple[slice | None, ...]:
-        """The index that gives a frame the stored array's axes."""
-        return tuple(None if axis in self.outer_axes else slice(None) for axis in range(self.array.ndim))
-
-    @functools.cached_property
-    def in_slabs(self) -> bool:
-        """Whether each frame is a whole slab of the array: its outer axes come first, and no other is cut."""
-        return not self.cuts and self.outer_axes == (0, 1)[: len(self.outer_axes)]
-
-    @functools.cached_property
-    def plain_frames(self) -> tuple[Blob, int, int] | None:
-        """The file, start and number of the frames, if they lie there one after another and are read whole."""
-        depth = len(self.outer_axes)
-        start = self.array._plain_bytes() if depth and self.in_slabs else None
-        return start and (*start, math.prod(self.array.shape[:depth]))
-
-    @functools.cached_property
-    def leading_cut(self) -> int | None:
-        """The number of the field's only cut, if that picks rows of `array`, or of `array[sample]`."""
-        plain = self.time_axis is None and self.sample_axis in (None, 0) and len(self.cuts) == 1
-        return self.cuts.get(len(self.outer_axes)) if plain else None
-
-    def frame_axis(self, axis: int | str) -> int | None:
-        """The stored axis that an axis number of a frame, or a dimension name, stands for."""
-        if isinstance(axis, str):
-            return next((place for place in self.frame_axes if self.array.dims[place] == axis), None)
-        return self.frame_axes[axis] if -len(self.frame_axes) <= axis < len(self.frame_axes) else None
 
 
 class Layout:
     """One file under a `ReadOptions`: `rows` samples or trajectories, of `frames` time steps each."""
 
     def __init__(self, source: Source, reading: ReadOptions, *, strict: bool = False) -> None:
-        self.source, self._reading = source, reading
+        self.stored_source, self._reading = source, reading
+        self.source = source = merged(selected(source, reading), reading)
+        self.patches: Patches | None = None
         self.contents = choose_fields(source, reading.fields, reading.defaults, reading.decode_cf)
         arrays = self.contents.numbers
         static = self._named(reading.static_fields, "static field", strict) | self.contents.constants
@@ -187,7 +86,8 @@ class Layout:
 
     def of_row(self, row: int) -> "Layout":
         assert isinstance(self.source, RaggedSource)
-        arrays, layout = self.source.row(row), copy.copy(self)
+        arrays = self.source.row(row)
+        layout: Layout = copy.copy(self)
         layout.fields = {name: Field(arrays[name], f.sample_axis, f.time_axis) for name, f in self.fields.items()}
         layout.ragged, layout.cuts = False, []
         layout._cut(shares_file=True)
@@ -198,8 +98,7 @@ class Layout:
         self._add_subsampling()
         self._set_shapes()
         for item in self.fields.values() if shares_file and self.rows == 1 else ():
-            if not item.cuts and item.time_axis is None and (start := item.array._plain_bytes()):
-                item.stored_bytes = (*start, item.array.nbytes)
+            item.find_stored_bytes()
 
     def _named(self, names: Sequence[str], role: str, strict: bool) -> set[str]:
         """The fields that have, or lie in a group that has, one of these names."""
@@ -250,11 +149,6 @@ class Layout:
     def _lengths(self, axes: Mapping[str, int]) -> dict[str, int]:
         return {name: self.fields[name].array.shape[axis] for name, axis in axes.items()}
 
-    def _frames_of(self, names: Sequence[str]) -> str:
-        fields = {name: self.fields[name] for name in names}
-        shapes = listing(f"{name}: {tuple(f.array.shape[a] for a in f.frame_axes)}" for name, f in fields.items())
-        return f"A sample has the shapes {shapes}. As read, {self._reading}."
-
     def _add_subsampling(self) -> None:
         for number, group in enumerate(self._reading.subsampling):
             check_mask_name(group, self.fields)
@@ -262,7 +156,8 @@ class Layout:
             for name in group.target_keys:
                 check_field(name, self.fields, "target key")
                 if (axis := self.fields[name].frame_axis(group.axis)) is None:
-                    raise DataError(f"target key {name!r} has no axis {group.axis!r}. {self._frames_of([name])}")
+                    shapes = frames_of(self.fields, [name], self._reading)
+                    raise DataError(f"target key {name!r} has no axis {group.axis!r}. {shapes}")
                 axes[name] = axis
             total = group.total(self._lengths(axes))
             size = min(total, group.n_points) if group.if_short == "keep" else group.n_points
@@ -270,57 +165,10 @@ class Layout:
             self._add_cut(Cut(size, draw, group.mask_name if group.if_short == "pad" else None), axes)
 
     def _add_crop(self) -> None:
-        if (crop := self._reading.crop) is None:
-            return
-        names = crop.keys or [name for name in self.fields if name not in self.contents.constants]
-        for name in names:
-            check_field(name, self.fields, "crop key")
-        cropped: set[str] = set()
-        for number, (size, axis) in enumerate(zip(crop.size, crop.axes or (), strict=True)):
-            axes = self._crop_axes(names, axis, crop)
-            lengths = set(self._lengths(axes).values())
-            if len(lengths) != 1 or size > min(lengths):
-                raise DataError(
-                    f"a crop of {size} along axis {axis!r} needs fields that share that axis and are at least as long. "
-                    f"Set the crop's keys, axes or size. {self._frames_of(names)}"
-                )
-            total = lengths.pop()
-            if crop.keys is None and (unclear := self._unclear(names, axes, total)):
-                raise DataError(
-                    f"it is unclear whether the crop along axis {axis!r} applies to {listing(unclear)}, which has "
-                    f"fewer axes and no dimension names. Set the crop's keys. {self._frames_of(names)}"
-                )
-            self._add_cut(Cut(size, functools.partial(crop.rows, number, total)), axes)
-            cropped |= axes.keys()
-        if missed := sorted(set(crop.keys or ()) - cropped):
-            raise DataError(f"crop key {missed[0]!r} has none of the axes {crop.axes}. {self._frames_of(missed)}")
-
-    def _unclear(self, names: Sequence[str], axes: Mapping[str, int], total: int) -> list[str]:
-        """Fields with an axis as long as a cropped one, whose place does not show whether it is the same axis."""
-        most = max(len(self.fields[name].frame_axes) for name in axes)
-        return [
-            name
-            for name, field in self.fields.items()
-            if name in names and not any(field.array.dims) and len(field.frame_axes) < most
-            if total in (field.array.shape[axis] for axis in field.frame_axes)
-            if name not in axes or len(field.frame_axes) == 1
-        ]
-
-    def _crop_axes(self, names: Sequence[str], axis: int | str, crop: Crop) -> dict[str, int]:
-        leader = max((self.fields[name] for name in names), key=lambda field: len(field.frame_axes))
-        place = leader.frame_axis(axis)
-        dim = None if place is None else leader.array.dims[place]
-        axes = {}
-        for name in names:
-            field = self.fields[name]
-            if dim is not None and any(field.array.dims):
-                found = field.frame_axis(dim)  # So that coordinates are cropped along with the data.
-            else:
-                whole = all(field.frame_axis(other) is not None for other in crop.axes or ())
-                found = field.frame_axis(axis) if whole or isinstance(axis, str) else None
-            if found is not None:
-                axes[name] = found
-        return axes
+        if self._reading.crop is not None:
+            self.patches, cuts = crop_cuts(self.fields, self.contents.constants, self._reading)
+            for cut, axes in cuts:
+                self._add_cut(cut, axes)
 
     def _set_shapes(self) -> None:
         window, size = self._reading.window, 0

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from datapipe.arrays.layout.axes import Field
 from datapipe.arrays.layout.catalog import Catalog, CatalogEntry, Stamps
 from datapipe.arrays.layout.index import FrameRuns, SampleIndex, StoredAt, WindowIndex
-from datapipe.arrays.layout.sample import Field
 from datapipe.base.errors import DataError, differences
 from datapipe.base.runs import places_by_run
 

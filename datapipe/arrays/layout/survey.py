@@ -1,16 +1,18 @@
 """The pass over all of a reader's files that numbers their samples."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from datapipe.arrays.layout.catalog import Catalog, errors_naming
-from datapipe.arrays.layout.clock import window_times
+from datapipe.arrays.layout.clock import ANY_GAP, counted_times, lists_absences, row_times
 from datapipe.arrays.layout.index import SampleIndex, WindowIndex
 from datapipe.arrays.layout.naming import doubt_about_series
 from datapipe.arrays.layout.timeline import FileTimes, timelines
 from datapipe.base.errors import DataError, listing
+from datapipe.selection.windows import TimeWindow
 from datapipe.storage.waiting import side_by_side
 
 
@@ -18,15 +20,19 @@ class _Surveyed(NamedTuple):
     rows: int
     frames: int
     times: FileTimes
+    absent: np.ndarray | None
+    """The rows that the file says it has no data for."""
 
 
 def number_samples(catalog: Catalog) -> SampleIndex:
-    """With one sample per file, this opens none."""
+    """With one sample per file, this opens only the first."""
     reading, window = catalog.reading, catalog.reading.window
+    tiles = patches.count if (patches := catalog.entry(0).layout.patches) else 1
     if reading.sample_axis is None and window is None:
-        return SampleIndex(np.ones(len(catalog), np.int64))
+        return SampleIndex(np.ones(len(catalog), np.int64), tiles)
     dtypes: dict[tuple[str, np.dtype], str] = {}
     timed: dict[str, np.dtype] = {}
+    uses_times = window and window.first_date is None and (window.max_gap != math.inf or window.by_time)
 
     def survey(file: int) -> _Surveyed:
         layout = (entry := catalog.entry(file)).layout
@@ -36,21 +42,26 @@ def number_samples(catalog: Catalog) -> SampleIndex:
                 if name in reading.defaults and field.time_axis is not None:
                     timed[name] = field.array.dtype
         with errors_naming(entry):
-            times = window_times(layout, window, catalog.places(file)) if window else {}
-        return _Surveyed(layout.rows, layout.frames, times)
+            times = catalog.frame_times(file) if uses_times else {}
+            dated = row_times(layout, catalog.places(file)) if window is None and lists_absences(layout) else []
+        absent = [own.absent for own in dated if own.absent is not None]
+        return _Surveyed(layout.rows, layout.frames, times, np.logical_or.reduce(absent) if absent else None)
 
     files = side_by_side(survey, range(len(catalog)), waits=catalog.waits)
     catalog.extents = [file[:2] for file in files]
-    reading.widened = _widest(catalog, dtypes)
-    reading.timed_defaults = {name: reading.widened.get(name, dtype) for name, dtype in timed.items()}
-    if reading.widened or reading.timed_defaults:
+    if (widened := _widest(catalog, dtypes)) or timed:
+        reading.widened = reading.widened | widened
+        reading.timed_defaults = {name: widened.get(name, dtype) for name, dtype in timed.items()}
         catalog.lay_out_again()
     rows, frames = np.array(catalog.extents, np.int64).T
-    if not rows.any():
+    if window is not None and rows.any():
+        return _number_windows(catalog, rows, frames, [file.times for file in files], tiles)
+    kept = None
+    if any(file.absent is not None for file in files):
+        kept = np.flatnonzero(np.concatenate([np.ones(f.rows) if f.absent is None else ~f.absent for f in files]))
+    if not (index := SampleIndex(rows, tiles, kept)).size:
         raise DataError(f"{catalog.place(0)}: there are no samples. As read, {reading}.")
-    return (
-        SampleIndex(rows) if window is None else _number_windows(catalog, rows, frames, [file.times for file in files])
-    )
+    return index
 
 
 def _widest(catalog: Catalog, found: Mapping[tuple[str, np.dtype], str]) -> dict[str, np.dtype]:
@@ -67,7 +78,9 @@ def _widest(catalog: Catalog, found: Mapping[tuple[str, np.dtype], str]) -> dict
     return widest
 
 
-def _number_windows(catalog: Catalog, rows: np.ndarray, frames: np.ndarray, times: list[FileTimes]) -> WindowIndex:
+def _number_windows(
+    catalog: Catalog, rows: np.ndarray, frames: np.ndarray, times: Sequence[FileTimes], tiles: int
+) -> WindowIndex:
     window, warn = catalog.reading.window, catalog.agreement.warn
     assert window is not None
     if window.across_files and len(odd := np.flatnonzero(rows != rows[0])):
@@ -75,18 +88,44 @@ def _number_windows(catalog: Catalog, rows: np.ndarray, frames: np.ndarray, time
             f"{catalog.place(odd[0])} has {rows[odd[0]]} trajectories and {catalog.place(0)} has {rows[0]}, so "
             "they can't be joined in time. Leave out across_files."
         )
-    if window.duplicates != "error" and not any(times):
-        raise DataError(f"{catalog.place(0)}: the window's duplicates needs times. Name their field in its coordinate.")
-    if window.across_files and not any(times):
-        names = [next(iter(catalog.places(file).values())) for file in range(len(catalog))]
-        if doubt := doubt_about_series(names):
-            warn("series", f"There are no times to go by, and {doubt}")
-    series = [times] if window.across_files else [[own] for own in times]
-    index = WindowIndex(rows, frames, timelines(series, window, warn), window)
-    if len(catalog) > 1 and len(unused := np.flatnonzero(index.unused)):
+    names = [next(iter(catalog.places(file).values())) for file in range(len(catalog))]
+    if window.first_date is not None:
+        times = counted_times(window, names, frames.tolist())
+        catalog.times = dict(enumerate(times))
+    needs = {"a duration": window.by_time, "max_gap": window.max_gap not in (None, ANY_GAP, math.inf)}
+    needs['align="time"'] = window.max_gap == ANY_GAP
+    for option in (option for option, asked in (needs | {"duplicates": window.duplicates != "error"}).items() if asked):
+        if not all(times):
+            raise DataError(
+                f"{names[[bool(own) for own in times].index(False)]}: {option} needs times. Name their field in the "
+                "window's coordinate, or give it a first_date and a frequency."
+            )
+    if window.across_files and not any(times) and (doubt := doubt_about_series(names)):
+        warn("series", f"There are no times to go by, and {doubt}")
+    index = window_index(rows, frames, times, window, warn, tiles)
+    if len(catalog) > 1 and len(unused := np.flatnonzero(index.unused & (frames > 0))):
         places = listing(map(catalog.place, unused.tolist()), 3)
-        warn(
-            "unused",
-            f"{places}: too few time steps follow one another to give a window of {window.span}.",
+        warn("unused", f"{places}: too few time steps follow one another to give a window.")
+    return index
+
+
+def window_index(
+    rows: np.ndarray,
+    frames: np.ndarray,
+    times: Sequence[FileTimes],
+    window: TimeWindow,
+    warn: Callable[[str, str], None],
+    tiles: int = 1,
+) -> WindowIndex:
+    series = [times] if window.across_files else [[own] for own in times]
+    index = WindowIndex(rows, frames, *timelines(series, window, warn), tiles)
+    if not index.size:
+        longest = frames.sum() if window.across_files else frames.max()
+        cause = "no trajectory has all the frames of a window"
+        if not window.by_time:
+            cause = f"a window spans {window.span} time steps, but no trajectory has that many without a gap"
+        raise DataError(
+            f"{cause} (the longest has {longest} in all). Shorten the window, check its axis, or pass "
+            "across_files=True."
         )
     return index
