@@ -14,6 +14,7 @@ from datapipe.base.limits import check_header_size
 from datapipe.base.options import check_names, integer
 
 _FORMAT, _VERSION = "datapipe-stats", 1
+_INDEXES_OF_DATA = ("zarr.json", "shards.json", "index.json")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +109,12 @@ def writable(path: str | os.PathLike[str]) -> Path:
         raise DataError(f"{path}: can't make its folder ({error.strerror}). Choose another path.") from error
     if target.is_dir() or not os.access(target.parent, os.W_OK):
         raise DataError(f"{path}: this is a folder, or lies in a read-only one. Name a file such as stats.json.")
+    if target.is_file() and (target.suffix.lower() != ".json" or target.name in _INDEXES_OF_DATA):
+        with target.open("rb") as file:
+            if (head := file.read(256)) and _FORMAT.encode() not in head:
+                raise DataError(
+                    f"{path}: this file holds something else than statistics. Name a new one, such as stats.json."
+                )
     return target
 
 

@@ -85,6 +85,10 @@ class CatalogReader(Reader):
     def _trajectory_sizes(self) -> np.ndarray | None:
         return self._index.trajectories
 
+    @property
+    def _tiles(self) -> int:
+        return self._index.tiles
+
     def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         return self._index.time_spans(indices)
 

@@ -24,6 +24,7 @@ from datapipe.arrays.layout.sample import Layout
 from datapipe.arrays.layout.survey import number_samples
 from datapipe.arrays.parts import as_format, catalog_of, find_parts, settled_axis
 from datapipe.arrays.source import Source
+from datapipe.arrays.stored.fills import caution
 from datapipe.base.batch import Part
 from datapipe.base.columns import Stacked
 from datapipe.base.dates import iso_dates
@@ -36,6 +37,7 @@ from datapipe.selection.crops import Crop
 from datapipe.selection.labels import as_select
 from datapipe.selection.windows import TimeWindow
 from datapipe.sources.base import Metadata
+from datapipe.sources.indexed import Dates
 from datapipe.sources.request import ColumnRequest
 
 _WASTE_TO_WARN_OF = 10
@@ -186,6 +188,18 @@ class ArrayReader(CatalogReader):
         reader._catalog = self._catalog.with_window(dataclasses.replace(window, **plain(changes)))
         reader._number_samples()
         return reader
+
+    def _dates_of(self, indices: np.ndarray) -> Dates:
+        return self._dating.of_samples(indices)
+
+    def _cautions(self, ranges: Mapping[str, tuple[float, float]]) -> list[str]:
+        entry = self._catalog.entry(0)
+        found = (
+            caution(name, entry.layout.fields[name].array, *ranges[name])
+            for name in ranges
+            if name in entry.layout.fields
+        )
+        return [f"{entry}: {text}" for text in found if text]
 
     def _read_parts(self, request: ColumnRequest, shortcuts: bool) -> list[Part]:
         parts, memory = super()._read_parts(request, shortcuts), request.memory

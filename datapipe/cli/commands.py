@@ -77,12 +77,21 @@ def _show_report(report: dict[str, Any], sample: int) -> None:
     say(f"{report['reader']}: {count} in {_counted(report['files'], 'file')}")
     for line in filter(None, [report["reading"] and f"As read, {report['reading']}.", report["note"]]):
         say(line)
+    if period := report.get("period"):
+        step = f", a sample every {period['step']}" if period["step"] else ""
+        say(f"From {period['first']} to {period['last']} ({period['calendar']} calendar){step}.")
+        gaps = "".join(f"\n  from {start} to {stop}" for start, stop in period["first_gaps"])
+        for line in f"{_counted(period['gaps'], 'gap')}{':' if gaps else '.'}{gaps}".splitlines():
+            say(line)
+    for caution in report.get("cautions", ()):
+        say(f"Warning: {caution}")
     columns = ["shape", "dtype", "stored_shape", "dims", "chunks", "compression", "static"]
     columns = [key for key in columns if any(field.get(key) for field in report["fields"].values()) or key == "shape"]
     say("")
     rows = ([name, *(_cell(field.get(key)) for key in columns)] for name, field in report["fields"].items())
     show_table(["field", *(key.replace("_", " ") for key in columns)], rows)
-    for heading, entries in [(f"metadata of sample {sample}", report["metadata"]), ("left out", report["left_out"])]:
+    tables = {"coordinate": report.get("coordinates"), f"metadata of sample {sample}": report["metadata"]}
+    for heading, entries in (tables | {"left out": report["left_out"]}).items():
         if entries:
             say("")
             show_table([heading, ""], ([name, _shortened(str(value))] for name, value in entries.items()))

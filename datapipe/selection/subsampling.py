@@ -168,7 +168,7 @@ def subsample(
                 picked = torch.cat([picked, picked.new_zeros((group.n_points - len(rows), *picked.shape[1:]))])
             fields[name] = picked.movedim(0, axis).contiguous()
         if group.if_short == "pad":
-            fields[group.mask_name] = torch.arange(group.n_points) < len(rows)
+            fields[group.mask_name] = torch.arange(group.n_points, device="cpu") < len(rows)
 
 
 def subsampled(schema: Schema, group: Subsampling, axes: Mapping[str, int] | None = None) -> Schema:

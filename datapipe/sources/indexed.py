@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from datapipe.base.batch import Batch, Part, parts_of
+from datapipe.base.errors import DataError
 from datapipe.base.field_names import flatten
 from datapipe.base.memory import copied
 from datapipe.base.options import integer, overrides
@@ -51,6 +52,15 @@ class ChunkWaste(NamedTuple):
     chunks: tuple[int, ...]
     needed: int
     touched: int
+
+
+class Dates(NamedTuple):
+    """For each of some samples, in seconds since 1970: its first frame's, its last input's and its last frame's."""
+
+    first: np.ndarray
+    start: np.ndarray
+    last: np.ndarray
+    calendar: str
 
 
 def _recording(hook: Callable[..., Any], base: Callable[..., None]) -> Callable[..., Any]:
@@ -166,6 +176,18 @@ class Reader(BaseReader, ABC):
     def _time_spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """For windows: the first time step of each within its trajectory, and the step after its last."""
         return None
+
+    def _dates_of(self, indices: np.ndarray) -> Dates:
+        raise DataError(f"The samples of a {type(self).__name__} have no dates. Count in time steps.")
+
+    @property
+    def _tiles(self) -> int:
+        """How many samples in a row are the tiles of one."""
+        return 1
+
+    def _cautions(self, ranges: Mapping[str, tuple[float, float]]) -> list[str]:
+        """What may surprise in the stored fields of these names, given the least and the greatest of their values."""
+        return []
 
     @property
     def _storage_waits(self) -> bool:

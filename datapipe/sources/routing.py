@@ -1,15 +1,16 @@
 """Readers that are made of other readers. Each says which member holds a sample, and all else follows from that."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from datapipe.base.dates import same_calendar
 from datapipe.base.errors import DataError
 from datapipe.base.rng import BatchKeys, SampleKey
 from datapipe.sources.base import Sample
-from datapipe.sources.indexed import ChunkWaste, Reader, Route
+from datapipe.sources.indexed import ChunkWaste, Dates, Reader, Route
 from datapipe.storage.fetching import Needs
 from datapipe.storage.location import Location
 
@@ -52,6 +53,26 @@ class RoutingReader(Reader):
                 )
             spans[:, slice(None) if route.places is None else route.places] = found
         return spans[0], spans[1]
+
+    def _dates_of(self, indices: np.ndarray) -> Dates:
+        dates, calendar = np.empty((3, len(indices)), np.int64), ""
+        for route in self._routes_to(indices):
+            *own, other = route.reader._dates_of(route.keys.indices)
+            if not same_calendar(calendar := calendar or other, other):
+                raise DataError(
+                    f"The datasets have the calendars {calendar} and {other}. Split each before mixing them."
+                )
+            dates[:, slice(None) if route.places is None else route.places] = own
+        return Dates(dates[0], dates[1], dates[2], calendar)
+
+    @property
+    def _tiles(self) -> int:
+        if len(counts := {member._tiles for member in self._members}) > 1:
+            raise DataError("The datasets are cut into different numbers of tiles. Split each before mixing them.")
+        return counts.pop()
+
+    def _cautions(self, ranges: Mapping[str, tuple[float, float]]) -> list[str]:
+        return [caution for member in self._members for caution in member._cautions(ranges)]
 
     @property
     def _storage_waits(self) -> bool:

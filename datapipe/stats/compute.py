@@ -2,7 +2,9 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from datapipe.backends.choice import general_backend
@@ -69,11 +71,14 @@ def compute_stats(
     """
     rank, world_size = sharing_ranks(distributed)
     source = plain(source) if is_omegaconf(source) else source
+    opened: list[Dataset] = []
 
     def measure() -> tuple[int, list[Summary]]:
-        if output is not None and rank == 0:
-            writable(output)  # Better to fail now than after the pass.
         dataset = Dataset._of(source)._on_host()
+        opened.append(dataset)
+        if output is not None and rank == 0:
+            # Better to fail now than after the pass.
+            _refuse_to_overwrite(writable(output), dataset)
         reader, indices, block_size = dataset.reader, None, 1 << 62
         summarize = Summarize(keys, channel_axis, masks)
         if isinstance(reader, Reader):
@@ -120,6 +125,25 @@ def compute_stats(
     stats = Stats(
         {name: as_field_stats(name, moments) for name, moments in total.items()}, sum(done for done, _ in shares)
     )
+    _warn_of_fills(opened[0], total)
     if output is not None:
         from_all_ranks(lambda: stats.save(output) if rank == 0 else None, world_size)
     return stats
+
+
+def _refuse_to_overwrite(output: Path, dataset: Dataset) -> None:
+    if output.exists() and any(
+        os.path.realpath(str(source)) == str(output) for source in dataset.reader._source_locations
+    ):
+        raise DataError(f"{output}: the samples are read from this file. Give output a new one, such as stats.json.")
+
+
+def _warn_of_fills(dataset: Dataset, total: Summary) -> None:
+    if not isinstance(dataset.reader, Reader):
+        return
+    schema, ranges = dataset._chains()[0].schema, {}
+    for name, moments in total.items():
+        stored = next((schema[own].origin for own in (name, f"input/{name}") if own in schema), None)
+        ranges[stored or name] = float(moments.low.min()), float(moments.high.max())
+    for caution in dataset.reader._cautions(ranges):
+        warnings.warn(caution, stacklevel=3)

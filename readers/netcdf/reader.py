@@ -7,6 +7,7 @@ import numpy as np
 
 from datapipe.arrays import Array, ArrayReader, Format, Location, Source
 from datapipe.arrays.source import Read
+from datapipe.arrays.stored.fills import NETCDF_FILLS
 from datapipe.arrays.stored.views import ArrayView, PaddedArray
 from datapipe.base.errors import DataError
 from datapipe.base.signatures import HDF5, refuse_known_format
@@ -17,11 +18,6 @@ from datapipe.readers.netcdf.recognising import ONLY_A_DIMENSION
 _BOOKKEEPING = {"NAME", "_Netcdf4Dimid", "_Netcdf4Coordinates", "_NCProperties", "_nc3_strict"}
 _RENAMED = "_nc4_non_coord_"
 """The prefix of a variable that is named after a dimension without being its coordinate."""
-_DEFAULT_FILLS = {
-    **{f"i{size}": -(2 ** (8 * size - 1)) + 1 + (size == 8) for size in (1, 2, 4, 8)},
-    **{f"u{size}": 2 ** (8 * size) - 1 - (size == 8) for size in (1, 2, 4, 8)},
-    **dict.fromkeys(["f4", "f8"], 9.969209968386869e36),
-}
 
 
 class NetCDFFormat(Format):
@@ -114,7 +110,7 @@ def _dimensions(path: str, array: Array, scales: Mapping[str, Array], numbered: 
 def _fill_value(array: Array) -> Any:
     if "_FillValue" in array.attrs:
         return np.ravel(array.attrs["_FillValue"])[0]
-    return "" if array.dtype.kind == "O" else _DEFAULT_FILLS.get(array.dtype.str[1:], np.zeros((), array.dtype))
+    return "" if array.dtype.kind == "O" else NETCDF_FILLS.get(array.dtype.str[1:], np.zeros((), array.dtype))
 
 
 class _Strings(ArrayView):

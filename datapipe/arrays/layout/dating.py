@@ -17,6 +17,7 @@ from datapipe.base.dates import same_calendar
 from datapipe.base.earth import LATITUDES, LONGITUDES
 from datapipe.base.errors import DataError
 from datapipe.base.schema import FieldInfo, Schema
+from datapipe.sources.indexed import Dates
 from datapipe.storage.waiting import side_by_side
 
 
@@ -64,12 +65,12 @@ class Dating:
             return self.of_frames(indices, np.array(self._index.offsets[0][-1:]))[:, 0]
         return self._at(self._index.locate(indices))
 
-    def spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The first and the last date of each sample."""
-        if isinstance(self._index, WindowIndex):
-            first, last = self.of_frames(indices, np.array([0, self._index.window.span - 1])).T
-            return first, last
-        return (self.starts(indices),) * 2
+    def of_samples(self, indices: np.ndarray) -> Dates:
+        if isinstance(index := self._index, WindowIndex):
+            first, start, last = self.of_frames(indices, np.array([0, index.offsets[0][-1], index.window.span - 1])).T
+        else:
+            first = start = last = self.starts(indices)
+        return Dates(first, start, last, self.calendar)
 
     def _at(self, at: StoredAt) -> np.ndarray:
         dates, order = np.zeros(len(at.files), np.int64), np.argsort(at.files, kind="stable")

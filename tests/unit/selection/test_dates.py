@@ -247,3 +247,58 @@ def test_tiles_cover_every_cell_time_first_and_then_by_rows(tmp_path):
     wanted = [np.roll(values[t + 1], -x, 1)[y : y + 4, :4] for t, y, x in places]
     np.testing.assert_array_equal(whole(reader)["target", "data"][:, 0], wanted)
     assert open_reader(tmp_path / "a.npy", crop=crop | {"periodic": False})[2][1]["crop_start"] == [0, 4]
+
+
+@pytest.mark.parametrize("calendar", ["standard", "noleap", "360_day"])
+def test_splits_by_date_hold_whole_windows_under_any_rollout(tmp_path, calendar):
+    data = era5("2018-12-27", 60, calendar=calendar)[["t2m"]]
+    reader = open_reader(saved(data, tmp_path / "a.zarr"), time_window={"inputs": 2, "axis": "time", "step": "6h"})
+    ranges = {"train": [[None, "2019"], ["2019-01-08", None]], "val": ["2019", "2019-01-03T12"]}
+    parts = dp.split(reader, ranges)
+    times = np.array(iso(data.time))
+    periods = {"train": [times[times < "2019"], times[times >= "2019-01-08"]], "val": [times[times >= "2019"][:10]]}
+    for targets, (name, own) in itertools.product([1, 3], periods.items()):
+        longer = parts[name].with_window(targets=targets)
+        assert longer.dates == [date for period in own for date in period[1:-targets]]
+        assert longer[0][0]["target", "t2m"].shape[0] == targets and len(longer.coords["latitude"]) == 6
+    assert dp.split(dp.MultiDataset(reader, reader).reader, ranges)["val"].dates == 2 * parts["val"].dates
+
+
+@pytest.mark.parametrize(
+    ("ranges", "message"),
+    [
+        ({"a": ["2020", "2021"], "b": ["2030", None]}, "'b'.* runs from 2020-01-01T00:00:00 to 2020-01-02T05:00:00"),
+        ({"a": [0, "2021"]}, "mix dates and step numbers"),
+        ({"a": ["2020", "2021"], "b": ["2020-06", None]}, "overlap"),
+        ({"a": ["2020", "2020"]}, "stop is excluded"),
+        ({"a": ["last year", None]}, "must be a date such as"),
+    ],
+)
+def test_a_range_of_dates_that_cannot_work_is_an_error(tmp_path, ranges, message):
+    with pytest.raises(dp.DataError, match=message):
+        dp.split(hourly(tmp_path / "a.nc", range(30)), ranges, by="time")
+
+
+def test_years_without_quotes_are_told_to_be_steps(tmp_path):
+    with pytest.warns(UserWarning, match='For the year, write "1979"'):
+        dp.split(hourly(tmp_path / "a.nc", range(3000)), {"train": [1979, 2019]}, by="time")
+
+
+@pytest.mark.parametrize("by", ["time", "trajectory"])
+def test_a_split_by_shares_keeps_its_frames_under_another_window(tmp_path, by):
+    np.save(tmp_path / "a.npy", np.arange(80).reshape(4, 20))
+    reader = open_reader(tmp_path / "a.npy", time_window={"inputs": 1, "axis": 1})
+    for part in dp.split(reader, {"train": 0.75, "val": 0.25}, by=by).values():
+        seen = [whole(own) for own in (part, part.with_window(targets=3))]
+        short, long = (
+            {*own["input", "data"].ravel().tolist(), *own["target", "data"].ravel().tolist()} for own in seen
+        )
+        assert short == long
+
+
+@pytest.mark.parametrize("by", ["time", "trajectory"])
+def test_splits_keep_the_tiles_of_a_date_together(tmp_path, by):
+    path = saved(era5(steps=5)[["t2m"]], tmp_path / "a.nc")
+    reader = open_reader(path, crop={"size": [3, 4], "mode": "tiles"})
+    train, val = dp.split(reader, {"train": 0.65, "val": 0.35}, by=by).values()
+    assert (len(train), len(val), len(set(train.dates)), len(set(val.dates))) == (12, 8, 3, 2)
