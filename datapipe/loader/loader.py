@@ -22,11 +22,11 @@ from datapipe.plan.base import Batching, Plan
 from datapipe.plan.indexed import IndexedPlan
 from datapipe.plan.order import Extent, Order, SamplerOrder, Sequential, Shuffle, WindowShuffle
 from datapipe.plan.stream import StreamPlan
-from datapipe.sources.adapters import is_path
+from datapipe.sources.adapters import GivesBatches, is_path
 from datapipe.sources.indexed import Reader
 
 
-class DataLoader:
+class DataLoader(GivesBatches):
     """Iterates over batches in an order, and with random draws, that depend only on the seed and the epoch.
 
     Each new iteration starts the next epoch, unless `set_epoch` or `load_state_dict` came in between.

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch.utils.data import ConcatDataset, Subset
@@ -17,9 +18,25 @@ from datapipe.sources.base import BaseReader, Sample
 from datapipe.sources.detection import open_reader
 from datapipe.sources.indexed import Reader
 from datapipe.sources.stream import StreamReader
+from datapipe.storage.discovery import natural
+
+
+class GivesBatches:
+    """Marks a loader, whose batches must not be taken for samples."""
+
+
+def _listed(source: Any) -> Any:
+    """`source`, with a list in place of each set or array of paths. A set has no order, so it gets a folder's."""
+    if isinstance(source, dict):
+        return {name: _listed(part) for name, part in source.items()}
+    if isinstance(source, set | frozenset) and is_path(list(source)):
+        return sorted(source, key=natural)
+    textual = isinstance(source, np.ndarray) and source.ndim == 1 and source.dtype.kind in "OUT"
+    return source.tolist() if textual and is_path(source.tolist()) else source
 
 
 def is_path(source: Any) -> bool:
+    source = _listed(source)
     if isinstance(source, dict) and source and "_target_" not in source:
         return all(map(is_path, source.values()))
     paths = source if isinstance(source, list | tuple) and source else [source]
@@ -32,7 +49,8 @@ def as_reader(source: Any) -> Reader | StreamReader:
     if is_omegaconf(source):
         source = plain(source)
     if is_path(source):
-        return open_reader(source)
+        return open_reader(_listed(source))
+    _refuse_what_holds_no_samples(source)
     if not isinstance(source, Mapping | type):
         indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
         if indexed and not isinstance(source, torch.utils.data.IterableDataset):
@@ -43,6 +61,21 @@ def as_reader(source: Any) -> Reader | StreamReader:
         f"A {type(source).__name__} can't be loaded. Pass a Reader, a Dataset, a path, or a torch dataset that has a "
         "length or can be iterated more than once. A Hydra config must go through hydra.utils.instantiate first."
     )
+
+
+def _refuse_what_holds_no_samples(source: Any) -> None:
+    torchs = isinstance(source, torch.utils.data.DataLoader) and source.batch_sampler is not None
+    if torchs or isinstance(source, GivesBatches):
+        raise DataError(
+            f"A {type(source).__name__} gives batches, which would be taken for samples. Pass its `dataset`. If it has "
+            "a sampler that holds samples out, pass a split of that."
+        )
+    # Datasets lie in a layer above this one.
+    if isinstance(source, list | tuple) and any(
+        isinstance(item, BaseReader) or isinstance(getattr(item, "reader", None), BaseReader)
+        for item in {type(item): item for item in source}.values()
+    ):
+        raise DataError("Each dataset in this list would be taken for one sample. Pass MultiDataset(*datasets).")
 
 
 class _Foreign(BaseReader):

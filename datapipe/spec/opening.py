@@ -12,7 +12,7 @@ from datapipe.base.errors import DataError, describe
 from datapipe.pipeline.dataset import Dataset
 from datapipe.sources.adapters import as_reader, is_path
 from datapipe.sources.detection import open_reader
-from datapipe.sources.splitting import split
+from datapipe.sources.splitting import split_and_method
 from datapipe.spec.base import is_config
 from datapipe.spec.identity import SplitSource, files
 
@@ -82,7 +82,7 @@ class Sources:
             raise DataError(f"{place} is a Dataset. Give its reader, and list its transforms in the spec.")
         reader = open_reader(**reader) if isinstance(reader, dict) else as_reader(reader)
         if place == "source" and self.splits:
-            return split(reader, self.splits, seed=self.seed, by=self.split_by)
+            return split_and_method(reader, self.splits, self.seed, self.split_by)[0]
         return {"train" if place == "source" else place.removesuffix("_source"): reader}
 
 

@@ -122,6 +122,9 @@ class NativeReader(Reader):
     def _origin_of(self, index: int) -> str:
         return self._outer._origin_of(index)
 
+    def _number_of(self, index: int) -> int:
+        return self._outer._number_of(index)
+
     def _release_handles(self) -> None:
         self._runner.close()
         self._files._release_handles()
