@@ -39,7 +39,12 @@ class CatalogReader(Reader):
         return Entries(self._catalog, self._sample_notes.setdefault("stamps", {}))
 
     def _read_parts(self, request: ColumnRequest, shortcuts: bool) -> list[Part]:
-        return read_parts(self._entries(), self._index, request, shortcuts)
+        parts = read_parts(entries := self._entries(), self._index, request, shortcuts)
+        if request.shared is None:
+            entries.check_unchanged()
+        else:
+            request.shared.checks.append(entries.check_unchanged)
+        return parts
 
     def _load_parts(self, request: ColumnRequest) -> list[Part]:
         return self._read_parts(request, shortcuts=True)

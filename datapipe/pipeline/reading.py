@@ -76,6 +76,8 @@ class Read(Stage):
                 left.append(route)
             if shared is not None:
                 shared.gather.run()
+                for check in shared.checks:
+                    check()
             if left:
                 self._read_each(batch, left, seeds, metadata)
         if failure is not None and not batch.failures:

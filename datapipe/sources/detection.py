@@ -97,6 +97,11 @@ def reader_class(
     for location, *_ in _families(locations[8:])[:_FAMILIES_LOOKED_INTO]:
         if kind := _by_content(location, classes):
             return _dialect(kind, location, kinds)
+    if locations[0].name.startswith("shard-") and locations[0].name.endswith(".safetensors"):
+        raise DataError(
+            f"{locations[0]} is a tensor shard. Pass the folder that holds it and its shards.json. If there is none, "
+            "run write_shards again."
+        )
     if single:
         _name_the_format(locations[0])
     known = listing(dict.fromkeys(extension for kind in classes for extension in kind.extensions), 40)

@@ -49,6 +49,8 @@ class Shared:
     def __init__(self) -> None:
         self.buffers: dict[Any, tuple[np.ndarray, dict[str, Stacked]]] = {}
         self.gather = Gather(maps_at_once())
+        self.checks: list[Any] = []
+        """To be called once the copies are made."""
 
 
 class ColumnRequest(BatchRequest):

@@ -93,3 +93,21 @@ def test_a_compressed_shard_that_does_not_stay_in_the_cache_is_decoded_once_for_
         with dp.DataLoader(reader, 12, num_workers=workers) as loader:
             decodes.clear()
             assert (ids(loader), len(decodes)) == (list(range(24)), 6)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_an_array_file_cut_within_its_last_page_during_a_batch_gives_no_zeros(tmp_path, monkeypatch, mixed):
+    def mapped(blob):
+        found = real(blob)
+        if blob.location.name == path.name:
+            os.truncate(path, size - 8)
+        return found
+
+    np.save(path := tmp_path / "a.npy", np.ones((4, 2)))
+    np.save(other := tmp_path / "b.npy", np.ones((4, 2)))
+    size, real = path.stat().st_size, local.LocalBlob.mapped
+    loader = dp.DataLoader(dp.MultiDataset(path, other) if mixed else path, 8, num_workers=0)
+    list(loader)
+    monkeypatch.setattr(local.LocalBlob, "mapped", mapped)
+    with pytest.raises((dp.SampleError, dp.DataError), match=r"a\.npy.*(changed|truncated)"):
+        list(loader)

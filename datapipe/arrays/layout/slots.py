@@ -29,6 +29,13 @@ class Entries(dict[Any, CatalogEntry]):
         self[key] = found
         return found
 
+    def check_unchanged(self) -> None:
+        """Only a look after the copies vouches for them: a map gives a mix, or zeros, for a file that is written."""
+        after: Stamps = {}
+        for entry in self.values():
+            if not entry.is_current(after):
+                raise DataError(f"{entry}: the file changed while it was being read. Wait until it is complete.")
+
 
 class FileShare:
     """What one file gives to a buffer: the slots `places` (None for all), from these rows and time steps."""

@@ -102,14 +102,14 @@ def test_samples_that_differ_on_two_axes_or_in_dtype_are_still_read_whole(tmp_pa
     assert loader.stats.unbatched == 0
 
 
-def test_a_file_is_checked_for_changes_once_a_batch(tmp_path, monkeypatch):
+def test_a_file_is_checked_for_changes_once_before_a_batch_and_once_after(tmp_path, monkeypatch):
     path = write_groups(tmp_path / "a.h5", [{"u": np.ones(2)}] * 8)
     with dp.DataLoader(HDF5Reader(path, sample_groups="case_*"), 8, collate_metadata=True, num_workers=0) as loader:
         list(loader)
         calls, stat = [], os.stat
         monkeypatch.setattr(os, "stat", lambda path, **options: calls.append(path) or stat(path, **options))
         list(loader)
-        assert calls == [str(path)]
+        assert calls == [str(path)] * 2
 
 
 def test_small_samples_of_a_rewritten_file_are_read_anew(tmp_path):
