@@ -29,12 +29,16 @@ nav:
       - formats/files.md
       - formats/mds.md
       - formats/remote.md
+      - formats/hdf5.md
       - formats/netcdf.md
       - formats/matlab.md
+      - formats/torch.md
       - formats/vtk.md
   - Guides:
       - guides/schema.md
       - guides/selection.md
+      - guides/dates.md
+      - guides/joins.md
       - guides/splits.md
       - guides/transforms.md
       - guides/statistics.md

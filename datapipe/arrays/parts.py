@@ -17,8 +17,8 @@ from datapipe.base.field_names import name_of
 from datapipe.base.options import check_names, check_options, one_of
 from datapipe.base.registry import resolve
 from datapipe.base.rng import is_user_code
-from datapipe.sources.detection import reader_class
-from datapipe.storage.discovery import find_files, is_pathless
+from datapipe.sources.detection import find_claimed, reader_class
+from datapipe.storage.discovery import is_pathless
 from datapipe.storage.location import Location, Origin
 
 _PART_KEYS = ("path", "format", "file_pattern", "storage_options")
@@ -191,7 +191,7 @@ def _origins(path: Any, claims: Any, pattern: str | None, storage: Any) -> tuple
     if isinstance(path, list | tuple) and path:
         return [found for item in path for found in _origins(item, claims, pattern, storage)[0]], False
     if not is_pathless(path):
-        locations, single = find_files(path, claims.extensions, claims.markers, pattern, storage)
+        locations, single = find_claimed(path, claims, pattern, storage)
         return [[*locations]], single
     if pattern is not None or storage:
         raise DataError(f"{path}: file_pattern and storage_options apply to paths, and this is none. Remove them.")

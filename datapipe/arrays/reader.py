@@ -278,7 +278,9 @@ class ArrayReader(CatalogReader):
         return f" As read, {self._catalog.reading}."
 
     def _layout_of(self, index: int) -> Layout:
-        return self._catalog.entry(int(self._index.locate(np.array([index])).files[0])).layout
+        files, rows, _ = self._index.locate(np.array([index]))
+        entry = self._catalog.entry(int(files[0]))
+        return (entry.of_row(int(rows[0])) if entry.layout.ragged else entry).layout
 
 
 def _sample_axis(given: Any) -> tuple[int | str | None, tuple[str, ...]]:

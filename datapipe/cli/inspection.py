@@ -96,7 +96,7 @@ def _ranges(reader: ArrayReader, index: int, fields: dict[str, Any]) -> dict[str
 
 
 def _period(reader: ArrayReader) -> dict[str, Any] | None:
-    """When the samples start, and where their step is longer than usual. Files that are one sample each stay unopened."""
+    """The dates of the samples, and their gaps. Files that are one sample each stay unopened."""
     if reader._catalog.extents is None:
         return None
     try:

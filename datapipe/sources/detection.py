@@ -11,7 +11,7 @@ from datapipe.base.options import plain
 from datapipe.base.registry import DIALECTS, registered, resolve
 from datapipe.base.signatures import refuse_known_format
 from datapipe.sources.base import BaseReader
-from datapipe.storage.discovery import find_files, has_marker, is_pathless
+from datapipe.storage.discovery import Found, find_files, has_marker, is_pathless
 from datapipe.storage.location import Location
 
 _DEFAULTS = {"fields": None, "file_pattern": None, "sample_axis": "auto", "time_window": None}
@@ -109,6 +109,28 @@ def reader_class(
         f"{locations[0]}: no reader knows this format. Known extensions: {known}. "
         "Name the reader with format=, choose other files with file_pattern, or write a Reader."
     )
+
+
+def find_claimed(path: Any, claims: Any, file_pattern: str | None, storage_options: Mapping[str, Any] | None) -> Found:
+    """As `find_files`, for a reader class or a format. In a folder with none of its extensions, the content decides."""
+    try:
+        return find_files(path, claims.extensions, claims.markers, file_pattern, storage_options)
+    except DataError:
+        if file_pattern is not None or not claims.signatures:
+            raise
+        kinds, entries = _usable_readers(), find_files(path, (), (), None, storage_options).locations
+        classes = list(kinds.values())
+
+        def is_claimed(location: Location) -> bool:
+            kind = _by_content(location, classes) if location.kind() == "file" else None
+            return kind is not None and _dialect(kind, location, kinds).signatures == claims.signatures
+
+        # A file that is named like sound ones is taken too, so that it fails if it is damaged.
+        families = _families([entry for entry in entries if not _by_extension(entry, classes)])
+        taken = {id(file) for family in families if any(map(is_claimed, family)) for file in family}
+        if not taken:
+            raise
+        return Found([entry for entry in entries if id(entry) in taken], False)
 
 
 def _are_the_data(tensors: Any, locations: list[Location], classes: list[Any], loose: Any) -> bool:

@@ -26,7 +26,8 @@ def split(reader: Any, fractions: Mapping[str, Any], *, seed: int = 0, by: str =
     Args:
         reader: A Reader, a path or a map-style torch dataset.
         fractions: Each split's share. The shares add up to 1. With `by="time"`, each may instead be a range
-            `[start, stop]` of time steps or of ISO dates, or a list of ranges. `stop` is excluded, and an end may be None.
+            `[start, stop]` of time steps or of ISO dates, or a list of ranges. `stop` is excluded. An end may
+            be None.
         seed: Chooses which trajectories or files go where. A split by time draws nothing.
         by: "trajectory" deals out whole trajectories, or single samples if there are no time windows. "file" deals out
             whole files. "time" cuts every trajectory into consecutive ranges, in the order of `fractions`, and drops

@@ -12,8 +12,9 @@ from datapipe.arrays import ArrayReader, Format, Location, Source
 from datapipe.arrays.stored.cf import decoded
 from datapipe.base.errors import DataError, listing
 from datapipe.base.limits import check_tree
+from datapipe.base.memory import is_numeric
 from datapipe.base.signatures import HDF5
-from datapipe.readers.hdf5.arrays import as_array
+from datapipe.readers.hdf5.arrays import as_array, as_ragged
 from datapipe.readers.hdf5.file import BrokenLinkError, HDF5File, opened
 from datapipe.readers.hdf5.twins import as_twin, remember
 
@@ -40,7 +41,7 @@ class HDF5Reader(ArrayReader, format=HDF5Format()):
             self._warn_of_packed_netcdf()
 
     def _warn_of_packed_netcdf(self) -> None:
-        layout = self._layout_of(0)
+        layout = self._catalog.entry(0).layout
         marked = "_NCProperties" in layout.source.attrs
         if not (marked or any("_Netcdf4Dimid" in array.attrs for array in layout.source.arrays.values())):
             return
@@ -114,18 +115,24 @@ class _Walk:
         except (TypeError, ValueError) as error:
             source.left_out[path] = f"NumPy has no such dtype ({error})"
             return
+        row = h5py.check_vlen_dtype(dtype)
+        ragged = isinstance(row, np.dtype) and is_numeric(row) and not dataset.is_virtual and dataset.ndim == 1
         # To give the shape of a virtual dataset, HDF5 may open its sources.
         if not dataset.is_virtual and dataset.shape is None:
             source.left_out[path] = "it has no shape"
-        elif dtype.kind == "O" and h5py.check_string_dtype(dtype) is None:
-            source.left_out[path] = "it holds references, or rows of varying length"
+        elif dtype.kind == "O" and h5py.check_string_dtype(dtype) is None and not ragged:
+            source.left_out[path] = "it holds references, or rows of varying length that can't be samples"
         else:
             attrs = _attributes(dataset, f"{path}@", source)
             dims = _dimension_names(dataset, attrs)
             if attrs.get("CLASS") == "DIMENSION_SCALE" or "DIMENSION_LIST" in attrs or "DIMENSION_LABELS" in attrs:
                 # A scale's NAME stays: NetCDF-4 marks with it the dimensions that have no values.
                 attrs = {key: value for key, value in attrs.items() if key == "NAME" or key not in _SCALE_BOOKKEEPING}
-            source.arrays[path] = array = as_array(file, dataset, dims=dims, attrs=attrs)
+            if ragged:
+                array = as_ragged(file, dataset, row, dims=dims and [*dims, None], attrs=attrs)
+            else:
+                array = as_array(file, dataset, dims=dims, attrs=attrs)
+            source.arrays[path] = array
             if file is not self._file:
                 array.watch = file.blob.location
 

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from datapipe.arrays import Array, ArrayReader, Format, Location, MemoryArray, Source
+from datapipe.arrays.stored.ragged import RaggedArray
 from datapipe.arrays.stored.views import MemberArray
 from datapipe.base.errors import DataError
 from datapipe.base.signatures import refuse_known_format
@@ -57,7 +58,7 @@ def _from_hdf5(stored: Source) -> Source:
         if "@" not in path and not path.endswith("/MATLAB_fields") and _is_visible(path, source):
             source.left_out[path] = "a cell array, or a field of an array of structs; in MATLAB, stack it with cat"
     for path, array in stored.arrays.items():
-        if _is_visible(path, source):
+        if _is_visible(path, source) and not isinstance(array, RaggedArray):
             _add(source, path, array)
     return source
 

@@ -96,6 +96,8 @@ class TensorShardsReader(CatalogReader):
             decode_cf=False,
             layout_is_fixed=True,
         )
+        if reading.crop and reading.crop.mode == "tiles":
+            raise DataError('Tensor shards take no crop with mode="tiles". Cut the tiles before you write the shards.')
         self._catalog = Catalog({"": self._shards}, {"": ShardFormat(self._as_stored)}, reading)
         rows = np.array([shard.entry["samples"] for shard in self._shards], np.int64)
         self._index = (
@@ -148,6 +150,10 @@ class TensorShardsReader(CatalogReader):
     def _get_sample_metadata(self, index: int) -> Metadata:
         files, rows, times = self._index.locate(np.array([index]))
         metadata = unpack_metadata(self._shards[files[0]].entry["metadata"], int(rows[0]))
+        if self._catalog.reading.crop is not None:
+            entry = self._entries()[int(files[0])]
+            patches = (entry.of_row(int(rows[0])) if entry.layout.ragged else entry).layout.patches
+            metadata["crop_start"] = patches and patches.starts(self._current_key._replace(sample=index))
         return metadata if times is None else metadata | {"time_index": int(times[0])}
 
     @property

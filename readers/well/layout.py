@@ -37,7 +37,7 @@ def as_trajectories(stored: Source, boundary_masks: bool) -> Source:
     for array in source.arrays.values():
         array.attrs = {name: value for name, value in array.attrs.items() if name not in _FLAGS}
     unlisted = dict.fromkeys(sorted(stored.arrays.keys() - file.taken), "not listed in its group's field_names")
-    source.left_out |= stored.left_out | unlisted
+    source.left_out |= stored.left_out | stored.broken | unlisted
     return source
 
 
@@ -63,6 +63,8 @@ class _File:
         return as_text(np.ravel(self.stored.attrs.get(attribute, [])))
 
     def array(self, path: str) -> Array:
+        if path in self.stored.broken:
+            raise DataError(f"{path!r} {self.stored.broken[path]}.")
         if path not in self.stored.arrays:
             raise DataError(f"The Well's layout needs the dataset {path!r}, which is missing. Write the file again.")
         self.taken.add(path)

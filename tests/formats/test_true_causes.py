@@ -220,3 +220,34 @@ def test_an_anemoi_store_keeps_its_zeros(tmp_path, attribute):
         store.create_array(name, data=values, attributes={"_ARRAY_DIMENSIONS": dims})
     store.attrs[attribute] = ["2t"] if attribute == "variables" else {"2t": 0}
     assert open_reader(tmp_path / "a.zarr")[0][0]["latitudes"].tolist() == [45, 0]
+
+
+def test_a_folder_of_files_with_no_extension_gives_its_netcdf_files_and_skips_no_damaged_one(tmp_path):
+    for letter in "abcdefghi":
+        (tmp_path / f"{letter}.TBL").write_text("settings")
+    for hour in range(3):
+        write_packed(tmp_path / f"wrfout_d01_0{hour}")
+    for reader in open_reader(tmp_path), NetCDFReader(tmp_path):
+        assert len(reader) == 3
+        same(arrays(reader, 2)["t"][0], UNPACKED)
+    same(arrays(open_reader({"a": tmp_path}), 2)["a/t"][0], UNPACKED)
+    (tmp_path / "wrfout_d01_01").write_bytes(b"")
+    with pytest.raises(dp.DataError, match="wrfout_d01_01"):
+        open_reader(tmp_path)[1]
+
+
+def test_times_that_cannot_be_read_are_not_passed_over_by_a_window(tmp_path):
+    path, cause = absent_codec(tmp_path)
+    (path / "odd").rename(path / "time")
+    with pytest.raises(dp.DataError, match=f"'time'.*{cause}.*max_gap"):
+        open_reader(path, fields=["u"], time_window={"inputs": 1, "axis": 0})
+    assert len(open_reader(path, fields=["u"], time_window={"inputs": 1, "axis": 0, "max_gap": np.inf})) == 1
+
+
+def test_cf_attributes_that_are_not_numbers_matter_only_in_a_field_that_is_wanted(tmp_path):
+    with netCDF4.Dataset(write_packed(tmp_path / "a.nc"), "a") as file:
+        file.createVariable("odd", "i2", ["time"]).scale_factor = "none"
+    same(arrays(open_reader(tmp_path / "a.nc", fields=["t"]))["t"], UNPACKED)
+    same(arrays(open_reader({"a": tmp_path / "a.nc"}, fields=["a/t"]))["a/t"], UNPACKED)
+    with pytest.raises(dp.DataError, match="'odd' has CF attributes that are not numbers"):
+        open_reader(tmp_path / "a.nc")

@@ -7,6 +7,7 @@ import h5py
 import netCDF4
 import numpy as np
 import scipy.io
+import torch
 import zarr
 from benchmark_files import add_flagged
 from mds_files import write_mds
@@ -91,6 +92,11 @@ def mat(folder):
     return folder / "data.mat"
 
 
+def tensors(folder):
+    torch.save({name: torch.from_numpy(values) for name, values in ARRAYS.items()}, folder / "data.pt")
+    return folder / "data.pt"
+
+
 def meshes(folder):
     import pyvista
 
@@ -160,6 +166,7 @@ READERS = {
     "netcdf-classic": lambda folder: readers.NetCDFReader(netcdf(folder, "NETCDF3_CLASSIC"), **subsampled()),
     "netcdf-4": lambda folder: readers.NetCDFReader(netcdf(folder, "NETCDF4"), **subsampled()),
     "mat": lambda folder: readers.MatReader(mat(folder), **subsampled()),
+    "torch": lambda folder: readers.TorchReader(tensors(folder), **subsampled()),
     "vtk": lambda folder: named(readers.VTKReader, meshes(folder), id="point_data/id", x="points"),
     "well": lambda folder: named(readers.WellReader, well(folder), id="scalars/id", x="x"),
     "pdebench": lambda folder: named(readers.PDEBenchReader, pdebench(folder), id="pressure", x="density"),

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from datapipe.arrays.source import Array, Selection
+from datapipe.arrays.stored.ragged import RaggedArray
+from datapipe.arrays.stored.views import SlicedArray
 from datapipe.base.rng import SampleKey
 from datapipe.selection.subsampling import Rows
 from datapipe.storage.location import Blob
@@ -67,6 +69,12 @@ class Field:
     def find_stored_bytes(self) -> None:
         if not self.cuts and self.time_axis is None and (start := self.array._plain_bytes()):
             self.stored_bytes = (*start, self.array.nbytes)
+
+    def row(self, number: int) -> Array:
+        """The array, with just one sample."""
+        if isinstance(self.array, RaggedArray):
+            return self.array.row(number)
+        return self.array if self.sample_axis is None else SlicedArray(self.array, self.sample_axis, number, number + 1)
 
     def frame_axis(self, axis: int | str) -> int | None:
         """The stored axis that an axis number of a frame, or a dimension name, stands for."""

@@ -7,6 +7,7 @@ from datapipe.arrays.layout.axes import Field
 from datapipe.arrays.layout.fields import as_text
 from datapipe.arrays.layout.options import ReadOptions
 from datapipe.arrays.layout.sample import Layout
+from datapipe.arrays.stored.ragged import RaggedArray
 from datapipe.base.memory import TORCH_DTYPES
 from datapipe.base.schema import FieldInfo, Schema, resized
 from datapipe.selection.subsampling import subsampled
@@ -16,7 +17,11 @@ MAX_LABELS = 4096
 
 def schema_of(layout: Layout, reading: ReadOptions, labels: bool) -> Schema:
     """With `labels`, the coordinates are read."""
-    declared, coordinates = layout.source.described, _Coordinates(layout) if labels else None
+    declared = layout.source.described
+    if layout.ragged:
+        rows = [name for name, field in layout.fields.items() if isinstance(field.array, RaggedArray)]
+        declared, layout = dict.fromkeys(rows, FieldInfo(shape=(None,))) | declared, layout.of_row(0)
+    coordinates = _Coordinates(layout) if labels else None
     infos = {name: _frame(name, field, declared.get(name), coordinates) for name, field in layout.fields.items()}
     _share_points(layout, infos)
     parts = reading.window.lengths if reading.window else {}

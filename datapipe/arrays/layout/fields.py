@@ -10,6 +10,7 @@ import numpy as np
 from datapipe.arrays.layout.coordinates import cell_bounds
 from datapipe.arrays.source import Array, MemoryArray, Source
 from datapipe.arrays.stored.cf import decoded
+from datapipe.arrays.stored.ragged import RaggedArray
 from datapipe.arrays.stored.views import with_members
 from datapipe.base.errors import DataError, choices, listing
 from datapipe.base.field_names import within
@@ -34,18 +35,29 @@ class ChosenFields:
 def choose_fields(
     source: Source, wanted: Sequence[str] | None, defaults: Mapping[str, np.ndarray], decode_cf: bool | None
 ) -> ChosenFields:
-    for path, problem in source.broken.items():
-        if wanted is None or any(within(path, name) or within(name, path) for name in wanted):
-            raise DataError(f"{path!r} {problem}, or choose fields without it.")
+    def is_wanted(path: str) -> bool:
+        return wanted is None or any(within(path, name) or within(name, path) for name in wanted)
+
+    for path in filter(is_wanted, source.broken):
+        raise DataError(f"{path!r} {source.broken[path]}, or choose fields without it.")
     contents = ChosenFields(left_out=source.left_out | source.broken)
     texts, attrs = {}, dict(source.attrs)
+    # Ragged rows need a collator, so they don't come unasked beside arrays that need none.
+    plain = any(is_numeric(a.dtype) or a.dtype.names for a in source.arrays.values() if not isinstance(a, RaggedArray))
     for path, whole in source.arrays.items():
         attrs.update((f"{path}@{key}", value) for key, value in whole.attrs.items())
+        if isinstance(whole, RaggedArray) and not (path in (wanted or ()) or (is_wanted(path) and not plain)):
+            contents.left_out[path] = "rows of varying length, which load if they are listed in fields"
+            continue
         for name, array in with_members(path, whole).items():
             if is_numeric(array.dtype):
-                contents.stored[name] = (
-                    decoded(name, array) if (source.cf if decode_cf is None else decode_cf) else array
-                )
+                try:
+                    decode = source.cf if decode_cf is None else decode_cf
+                    contents.stored[name] = decoded(name, array) if decode else array
+                except DataError as error:
+                    if is_wanted(name):
+                        raise
+                    contents.left_out[name] = str(error)
             elif array.dtype.kind in "SUTO":
                 texts[name] = array
             else:

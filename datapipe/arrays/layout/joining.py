@@ -13,7 +13,10 @@ def joined(sources: Mapping[str, Source], decode_cf: bool | None) -> Source:
     whole = Source(resources=list(sources.values()))
     for label, source in sources.items():
         decode = source.cf and decode_cf is None  # Each format keeps its own default.
-        arrays = {name: decoded(name, array) if decode else array for name, array in source.arrays.items()}
+        arrays = {}
+        for name, array in source.arrays.items():
+            with source.setting_aside(name):
+                arrays[name] = decoded(name, array) if decode else array
         source = dataclasses.replace(source, arrays={"": arrays["data"]} if list(arrays) == ["data"] else arrays)
         for kind in ("arrays", "attrs", "left_out", "broken"):
             named = {f"{label}/{name}".rstrip("/"): value for name, value in getattr(source, kind).items()}

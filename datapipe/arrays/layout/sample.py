@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from datapipe.arrays.layout.axes import Cut, Field
-from datapipe.arrays.layout.coordinates import Coordinates, base_name
+from datapipe.arrays.layout.coordinates import TIME_NAMES, Coordinates, base_name
 from datapipe.arrays.layout.cropping import crop_cuts, frames_of
 from datapipe.arrays.layout.fields import as_text, choose_fields, locate_axis
 from datapipe.arrays.layout.frames import Frame, time_axis
 from datapipe.arrays.layout.options import ReadOptions
 from datapipe.arrays.layout.selecting import merged, selected
 from datapipe.arrays.source import Array, MemoryArray, RaggedSource, Source
+from datapipe.arrays.stored.ragged import RaggedArray
 from datapipe.arrays.stored.widened import WidenedArray
 from datapipe.base.errors import DataError, choices, listing
 from datapipe.base.field_names import check_field, within
@@ -40,15 +41,21 @@ class Layout:
         static = self._named(reading.static_fields, "static field", strict) | self.contents.constants
         varying = {name: array for name, array in arrays.items() if name not in static}
         sample_axes, self.rows = self._axes(varying, reading.sample_axis, "sample_axis", "samples")
+        ragged = [name for name, array in arrays.items() if isinstance(array, RaggedArray)]
+        for name in (name for name in ragged if reading.window or sample_axes.get(name) != 0):
+            raise DataError(
+                f"{name!r} has rows of varying length, each of which is a sample. Pass sample_axis=0 and no "
+                "time_window, or choose fields without it."
+            )
         self.frames, self.is_one_frame = 0, False
-        for name in arrays.keys() & reading.widened.keys():
+        for name in (arrays.keys() - ragged) & reading.widened.keys():
             if arrays[name].dtype != reading.widened[name]:
                 arrays[name] = WidenedArray(arrays[name], dtype=reading.widened[name])
         self.fields = {name: Field(array, sample_axes.get(name), None) for name, array in arrays.items()}
         if window := reading.window:
             constant = self._named(window.constant_fields, "constant field", strict)
             self._add_time(window, {name: arrays[name] for name in varying if name not in constant})
-        self.ragged = isinstance(source, RaggedSource)
+        self.ragged = bool(ragged) or isinstance(source, RaggedSource)
         """Whether each row has a layout of its own, from `of_row`."""
         self.cuts: list[Cut] = []
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -69,6 +76,9 @@ class Layout:
 
     def _add_time(self, window: TimeWindow, timed: Mapping[str, Array]) -> None:
         reading = self._reading
+        for path, problem in self.source.broken.items() if window.max_gap != math.inf else ():
+            if base_name(path) in (*TIME_NAMES, window.axis):
+                raise DataError(f"{path!r} {problem}, or pass max_gap=inf so that no gaps in time are looked for.")
         if (axis := time_axis(window, timed, self.source.arrays)) is None:
             self.frames, self.is_one_frame = 1, True
             for name, array in timed.items():
@@ -85,8 +95,10 @@ class Layout:
             self.fields[name] = Field(MemoryArray(np.broadcast_to(frame, (self.frames, *frame.shape))), None, 0)
 
     def of_row(self, row: int) -> "Layout":
-        assert isinstance(self.source, RaggedSource)
-        arrays = self.source.row(row)
+        if isinstance(self.source, RaggedSource):
+            arrays = self.source.row(row)
+        else:
+            arrays = {name: item.row(row) for name, item in self.fields.items()}
         layout: Layout = copy.copy(self)
         layout.fields = {name: Field(arrays[name], f.sample_axis, f.time_axis) for name, f in self.fields.items()}
         layout.ragged, layout.cuts = False, []

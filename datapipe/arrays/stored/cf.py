@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from datapipe.arrays.source import Array, Read
+from datapipe.arrays.stored.ragged import RaggedArray
 from datapipe.arrays.stored.views import ArrayView
 from datapipe.base.errors import DataError
 from datapipe.base.memory import CACHED_BYTES
@@ -23,6 +24,8 @@ def decoded(name: str, array: Array) -> Array:
     """`array` with its scale, offset, fill values and sign applied, if it has any."""
     if array.dtype.kind not in "iuf" or not any(key in array.attrs for key in _ATTRIBUTES):
         return array
+    if isinstance(array, RaggedArray):
+        return array.through(lambda row: decoded(name, row))
     try:
         view = _DecodedArray(array)
     except (ValueError, TypeError) as error:

@@ -24,8 +24,8 @@ def caution(name: str, array: Array, low: float, high: float) -> str | None:
         if not is_masked or np.ravel(array.attrs["_FillValue"]).tolist() != [0]:
             return None
         return (
-            f"{name!r} has the fill value 0, so every zero is read as NaN. That is zarr's default for stores of version "
-            "2. If the zeros are data, pass decode_cf=False."
+            f"{name!r} has the fill value 0, so every zero is read as NaN. That is zarr's default in version 2. "
+            "If the zeros are data, pass decode_cf=False."
         )
     if not any(array.dims) or stored.itemsize == 1 or (fill := NETCDF_FILLS.get(stored.str[1:])) is None:
         return None
@@ -34,6 +34,6 @@ def caution(name: str, array: Array, low: float, high: float) -> str | None:
     if value not in (low, high):
         return None
     return (
-        f"{name!r} holds {value:g}, which is NetCDF's default fill for what was never written. The file does not declare "
-        f"it, so it counts as a number. To read it as NaN, set the variable's _FillValue or missing_value to {fill}."
+        f"{name!r} holds {value:g}, which is NetCDF's default fill for what was never written. The file does not "
+        f"declare it, so it counts as a number. To read it as NaN, set the variable's _FillValue to {fill}."
     )

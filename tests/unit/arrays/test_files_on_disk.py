@@ -164,8 +164,7 @@ def test_strings_compounds_and_attributes_sit_beside_the_numbers(tmp_path):
         "g/re": [1, 2],
         "g/u@k": 2,
     }
-    with pytest.raises(dp.DataError, match="'ragged' can't be loaded: it holds references, or rows of varying length"):
-        HDF5Reader(tmp_path / "a.h5", fields=["ragged"])
+    assert HDF5Reader(tmp_path / "a.h5", fields=["ragged"])[1][0]["ragged"].tolist() == [1, 1]
 
 
 def test_dimension_scales_settle_which_fields_are_static(tmp_path):
