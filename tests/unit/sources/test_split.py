@@ -74,7 +74,7 @@ def test_a_split_of_files_can_be_window_shuffled(trajectories):
         ({"train": 0.9, "val": 0.1}, "time", "'val' .* selects no samples.*window must fit"),
         ({"train": 0.8, "val": 0.1}, "auto", "add up to 1"),
         ({"train": [0, 10], "val": [9, 20]}, "time", "overlap"),
-        ({"train": ["1979", "2015"]}, "time", "count time steps"),
+        ({"train": ["1979", "2015"]}, "time", "have no dates"),
         ([0.5, 0.5], "auto", "must be a dict"),
     ],
 )
