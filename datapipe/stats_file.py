@@ -1,35 +1,74 @@
 """Statistics of fields, and the JSON file that holds them."""
 
 import json
+import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from datapipe.base.atomic import write_atomically
-from datapipe.base.errors import DataError, describe
-from datapipe.base.limits import check_header_size
-from datapipe.base.options import check_names, integer
+import numpy as np
+import torch
 
-_FORMAT, _VERSION = "datapipe-stats", 1
+from datapipe.base.atomic import write_atomically
+from datapipe.base.entries import along, check_lengths, located
+from datapipe.base.errors import DataError, describe
+from datapipe.base.limits import MAX_HEADER_BYTES, check_header_size
+from datapipe.base.options import check_names, integer, one_of
+from datapipe.base.schema import FieldInfo
+
+_FORMAT, _VERSION = "datapipe-stats", 2
 _INDEXES_OF_DATA = ("zarr.json", "shards.json", "index.json")
+_STATISTICS, _DELTAS, _NAMES = ("count", "mean", "std", "min", "max"), ("delta_mean", "delta_std"), ("dims", "labels")
 
 
 @dataclass(frozen=True, kw_only=True)
 class FieldStats:
     """Numbers for a whole field, or lists with one for each channel. `std` divides by `count`, not `count - 1`.
 
-    `channel_axis` counts from the end, so it holds with batch and time axes in front.
+    Attributes:
+        channel_axis: It counts from the end, so it holds with batch and time axes in front. With a list of axes, the
+            statistics are a map of nested lists, which is NaN where a cell had no values.
+        delta_mean: Like `delta_std`, of the change over one step. None without `tendencies`, and for a static field.
+        dims: A name or None for each channel axis.
+        labels: By dimension, the values of its coordinate.
     """
 
-    channel_axis: int | None
-    count: int | list[int]
-    mean: float | list[float]
-    std: float | list[float]
-    min: float | list[float]
-    max: float | list[float]
+    channel_axis: int | list[int] | None
+    count: int | list[Any]
+    mean: float | list[Any]
+    std: float | list[Any]
+    min: float | list[Any]
+    max: float | list[Any]
+    delta_mean: float | list[Any] | None = None
+    delta_std: float | list[Any] | None = None
+    dims: list[str | None] | None = None
+    labels: dict[str, list[Any]] | None = None
+
+    def entries(self, statistic: str, info: FieldInfo) -> torch.Tensor:
+        """A statistic such as "std" in float64, ready to broadcast over a field, and picked by that field's labels."""
+        name = info.origin or "the field"
+        if (stored := getattr(self, one_of("statistic", statistic, _STATISTICS + _DELTAS))) is None:
+            raise DataError(
+                f"there is no {statistic} of {name!r}. Pass tendencies=True to compute_stats. A static field has none."
+            )
+        values = torch.from_numpy(np.array(stored, np.float64))
+        if self.channel_axis is None:
+            return values
+        axes = self.channel_axis if isinstance(self.channel_axis, list) else [self.channel_axis]
+        places, picks = located(axes, self.dims or [None] * len(axes), self.labels or {}, info, name)
+        if info.shape is not None:
+            check_lengths(values.shape, places, picks, info.shape, name)
+        return along(values, places, picks)
+
+
+def as_lists(values: np.ndarray, missing: Any = math.nan) -> Any:
+    """With the one object `missing` for every NaN, so that equal maps compare as equal."""
+    cells = values.astype(object)
+    cells[np.isnan(values)] = missing
+    return cells.tolist()
 
 
 class Stats(Mapping[str, FieldStats]):
@@ -51,14 +90,22 @@ class Stats(Mapping[str, FieldStats]):
         return f"Stats({self._fields}, samples={self.samples})"
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of the file."""
-        entries = {name: asdict(entry) for name, entry in self.items()}
-        return {"format": _FORMAT, "version": _VERSION, "samples": self.samples, "fields": entries}
+        """The content of the file. It has version 1 if that can hold it."""
+        entries = {name: _stored(entry) for name, entry in self.items()}
+        newer = any(isinstance(e["channel_axis"], list) or e.keys() & {*_DELTAS, *_NAMES} for e in entries.values())
+        return {"format": _FORMAT, "version": 2 if newer else 1, "samples": self.samples, "fields": entries}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file. A reader sees the old one or the new one, never a part."""
+        has_maps = any(isinstance(entry.channel_axis, list) for entry in self.values())
+        content = (json.dumps(self.to_dict(), indent=None if has_maps else 2, allow_nan=False) + "\n").encode()
+        if len(content) > MAX_HEADER_BYTES:
+            raise DataError(
+                f"{path}: the statistics would take {len(content):,} bytes, and a file may have {MAX_HEADER_BYTES:,}. "
+                "Give the maps of each field a file of their own, or list fewer axes in channel_axis."
+            )
         try:
-            write_atomically(writable(path), (json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n").encode())
+            write_atomically(writable(path), content)
         except OSError as error:
             raise DataError(f"{path}: can't write the statistics ({error.strerror}). Choose another path.") from error
 
@@ -90,7 +137,7 @@ class Stats(Mapping[str, FieldStats]):
             raise DataError(f"it has version {version}, but this datapipe reads up to {_VERSION}. Upgrade datapipe.")
         if not isinstance(entries := document.get("fields"), dict) or not entries:
             raise DataError('"fields" is missing or empty. Compute the statistics again.')
-        parsed = {name: _entry(name, entry) for name, entry in entries.items()}
+        parsed = {name: _entry(name, entry, version) for name, entry in entries.items()}
         return cls(parsed, integer("samples", document.get("samples")))
 
 
@@ -127,26 +174,58 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _entry(name: str, entry: Any) -> FieldStats:
-    def fault(found: str) -> DataError:
-        return DataError(f"field {name!r} {found}. Correct it, or compute the statistics again.")
+def _stored(entry: FieldStats) -> dict[str, Any]:
+    stored = {key: value for key, value in vars(entry).items() if value is not None or key == "channel_axis"}
+    return stored | {key: as_lists(np.array(stored[key]), None) for key in _STATISTICS + _DELTAS if key in stored}
 
-    known = [item.name for item in fields(FieldStats)]
+
+def _fault(name: str, found: str) -> DataError:
+    return DataError(f"field {name!r} {found}. Correct it, or compute the statistics again.")
+
+
+def _entry(name: str, entry: Any, version: int) -> FieldStats:
+    needed = ("channel_axis", *_STATISTICS)
     if not isinstance(entry, dict):
-        raise fault("is not an object")
-    check_names(f"field {name!r}", entry, known)
-    if missing := [key for key in known if key not in entry]:
-        raise fault(f"lacks {missing[0]!r}")
+        raise _fault(name, "is not an object")
+    check_names(f"field {name!r}", entry, needed if version == 1 else needed + _DELTAS + _NAMES)
+    if missing := [key for key in needed + _DELTAS * bool(entry.keys() & _DELTAS) if key not in entry]:
+        raise _fault(name, f"lacks {missing[0]!r}")
     axis = entry["channel_axis"]
-    if axis is not None and not (type(axis) is int and -64 <= axis < 0):
-        raise fault(f"has the channel_axis {axis!r}, which must be null or negative")
-    columns = {key: [entry[key]] if axis is None else entry[key] for key in known[1:]}
-    for key, column in columns.items():
-        if not isinstance(column, list) or not column or len(column) != len(columns["count"]):
-            raise fault(f"has a channel_axis, so {key!r} must be a list with a number for each channel")
-        for value in column:
-            if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
-                raise fault(f"has {value!r:.60} in {key!r}, where a finite number belongs")
-    if min(columns["std"]) < 0 or any(low > high for low, high in zip(columns["min"], columns["max"], strict=True)):
-        raise fault("has a negative std, or a min above its max")
-    return FieldStats(**entry)
+    is_map = version > 1 and isinstance(axis, list) and bool(axis)
+    axes = axis if is_map else [] if axis is None else [axis]
+    if not all(type(one) is int and -64 <= one < 0 for one in axes) or len(set(axes)) < len(axes):
+        raise _fault(name, f"has the channel_axis {axis!r}, which must be null or negative")
+    columns: dict[str, np.ndarray] = {}
+    for key in filter(entry.__contains__, _STATISTICS + _DELTAS):
+        cells = np.array(entry[key], object)
+        if axes and (cells.ndim != len(axes) or not cells.size or cells.shape != columns.get("count", cells).shape):
+            raise _fault(name, f"has a channel_axis, so {key!r} must be a list with a number for each channel")
+        for value in cells.reshape(-1).tolist() if axes else [entry[key]]:
+            is_number = type(value) in (int, float) and abs(value) <= sys.float_info.max
+            if not is_number and not (value is None and is_map and key != "count"):
+                raise _fault(name, f"has {value!r:.60} in {key!r}, where a finite number belongs")
+        columns[key] = cells.astype(np.float64)
+    spreads = [columns[key] for key in ("std", "delta_std") if key in columns]
+    if any((spread < 0).any() for spread in spreads) or (columns["min"] > columns["max"]).any():
+        raise _fault(name, "has a negative std, or a min above its max")
+    _check_names_of_axes(name, entry.get("dims"), entry.get("labels"), columns["count"].shape)
+    maps = {key: as_lists(values) for key, values in columns.items() if is_map and key != "count"}
+    return FieldStats(**entry | maps)
+
+
+def _check_names_of_axes(name: str, dims: Any, labels: Any, shape: tuple[int, ...]) -> None:
+    if dims is not None and not (
+        isinstance(dims, list) and len(dims) == len(shape) > 0 and all(isinstance(dim, str | None) for dim in dims)
+    ):
+        raise _fault(name, f"has the dims {dims!r:.60}, which must list a name or null for each channel axis")
+    if not isinstance(labels, dict | None):
+        raise _fault(name, "has labels that are not an object")
+    lengths = dict(zip(dims or (), shape, strict=False))
+    for dim, values in (labels or {}).items():
+        if not (isinstance(values, list) and len(values) == lengths.get(dim) and are_storable(values)):
+            raise _fault(name, f"has labels for {dim!r}, which must be among its dims, with a value for each channel")
+
+
+def are_storable(labels: Any) -> bool:
+    """Whether JSON holds each of these values of a coordinate."""
+    return all(type(v) is str or (type(v) in (int, float, bool) and abs(v) <= sys.float_info.max) for v in labels)

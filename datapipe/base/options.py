@@ -106,6 +106,15 @@ def axis_or_name(name: str, value: Any) -> int | str:
     return int(value)
 
 
+def axes_or_names(name: str, value: Any) -> int | str | list[int | str] | None:
+    """None, one axis or a list of axes."""
+    if not isinstance(value := plain(value), list | tuple):
+        return None if value is None else axis_or_name(name, value)
+    if not value:
+        raise DataError(f"{name} is empty. List at least one axis, or pass None.")
+    return [axis_or_name(f"Each entry of {name}", axis) for axis in value]
+
+
 def overrides(cls: type, member: str, other: str) -> bool:
     """Whether `member` is defined by a more derived class of `cls` than `other` is."""
     definer = next(base for base in cls.__mro__ if member in vars(base) or other in vars(base))

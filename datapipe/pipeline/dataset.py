@@ -79,7 +79,7 @@ class Dataset:
         things, count = [self.reader, *self.transforms, *self.batch_transforms], len(self.transforms)
         built = self._built
         if built is None or built[1] != count or list(map(id, built[0])) != list(map(id, things)):
-            host = Chain(self.transforms, self.reader._known_schema())
+            host = Chain(self.transforms, self._given_schema(probe=False))
             # A collator or a loader may add fields before the device's turn.
             device, single = (
                 Chain(transforms, opened(host.schema), count)
@@ -88,14 +88,19 @@ class Dataset:
             built = self._built = things, count, (host, device, single)
         return built[2]
 
+    def _given_schema(self, probe: bool) -> Schema:
+        if probe or not (self.transforms or self.batch_transforms):
+            return self.reader._known_schema(probe=probe)
+        return self.reader._labelled_schema()
+
     def _checked_schema(self) -> Schema:
         """What `transforms` make of the reader's samples. It raises for a key that they would not find."""
         probe = any(map(is_columnar, [*self.transforms, *self.batch_transforms][:1]))
-        return Chain(self.transforms, self.reader._known_schema(probe=probe)).schema
+        return Chain(self.transforms, self._given_schema(probe)).schema
 
     def _known_schema(self, *, probe: bool = False) -> Schema:
         """As a reader's: what is known of `dataset[i]` without loading it through the transforms."""
-        return Chain([*self.transforms, *self.batch_transforms], self.reader._known_schema(probe=probe)).schema
+        return Chain([*self.transforms, *self.batch_transforms], self._given_schema(probe)).schema
 
     @property
     def schema(self) -> Schema:

@@ -37,7 +37,7 @@ _SCRATCH = {
     "Subset": {"dates"},
     "FileReader": {"_largest_file"},
     "MDSShard": {"_served", "_wasted"},
-    "Normalize": {"_named_axes"},
+    "Normalize": {"_placements"},
     "TarReader": {"_indexes", "_stamps"},
     "WellReader": {"_storage"},
     "_Concatenation": {"_chains"},

@@ -113,6 +113,15 @@ class BaseReader(KeyedRandom):
         """The schema as far as it is known without reading. With `probe`, a little is read where that is harmless."""
         return functools.reduce(subsampled, self._subsampling_groups, self._declared_schema())
 
+    def _labelled_schema(self) -> Schema:
+        """What is known without probing, and the values of stored coordinates, which transforms may go by."""
+        schema = self._known_schema()
+        if not any(info.origin and any(info.dims) for info in schema.values()):
+            return schema
+        probed = self._known_schema(probe=True)
+        labelled = {name: info.replace(labels=probed.get(name, info).labels) for name, info in schema.items()}
+        return Schema(labelled, complete=schema.complete)
+
     def _declared_schema(self) -> Schema:
         return Schema(self._describe_fields(), complete=False)
 

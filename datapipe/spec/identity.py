@@ -82,7 +82,7 @@ def identity(source: SplitSource, reader: Any, count: int) -> tuple[str, Recipe]
     recipe = Recipe(digests, [*origins, *files(reader, source.config)], lambda at: bool(_KEPT.fullmatch(at.name)))
     samples = probes(reader)
     seen = [contents(samples)]
-    if (chain := Chain(source.transforms[:count], reader._known_schema())).runs_user_code:
+    if (chain := Chain(source.transforms[:count], reader._labelled_schema())).runs_user_code:
         # Users' code may depend on things that no digest covers, whose changes only its results show.
         with globals_restored():
             seen.append(contents([(chain.on_sample(data, key, seeds=True), key) for data, key in samples]))
@@ -96,7 +96,7 @@ def fixed_transforms(reader: Any, transforms: Sequence[Callable[[Any], Any]]) ->
     first, second = probes(reader), probes(reader)
     with globals_restored():
         for count, transform in enumerate(transforms):
-            schema = Chain(transforms[:count], reader._known_schema()).schema
+            schema = Chain(transforms[:count], reader._labelled_schema()).schema
             own = Digest(transform).holding(GENERATORS)
             for samples in (first, second):
                 for place, (data, key) in enumerate(samples):

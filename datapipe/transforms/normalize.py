@@ -1,27 +1,23 @@
 """Scaling fields by their statistics."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from datapipe.base.columns import Column, Stacked, mapped
 from datapipe.base.devices import HOST
-from datapipe.base.errors import choices
-from datapipe.base.field_names import FieldIndex, Key, by_name, matching, name_of, required, short_name
-from datapipe.base.options import axis_or_name, one_of, plain
-from datapipe.base.schema import Schema, info_of
+from datapipe.base.entries import along, check_lengths
+from datapipe.base.errors import DataError, choices, listing
+from datapipe.base.field_names import FieldIndex, Key, flatten, matching, name_of, path_of, required, short_name, within
+from datapipe.base.options import one_of, plain
+from datapipe.base.schema import FieldInfo, Schema, fitted
 from datapipe.stats_file import Stats
 from datapipe.transforms.arithmetic import combined, converted, in_numpy
 from datapipe.transforms.common import FieldTransform, numbers, varying_axes, widened
+from datapipe.transforms.scalings import Placement, Scaling, from_stats, from_values
 from datapipe.transforms.table import Table
-
-
-class _Scaling(NamedTuple):
-    center: torch.Tensor
-    spread: torch.Tensor
-    axis: int | str | None
 
 
 class Normalize(FieldTransform):
@@ -33,8 +29,10 @@ class Normalize(FieldTransform):
     Args:
         means: Like `stds`, `mins` and `maxs`: one value for all keys, or a dict by key. Arrays line up with a field's
             last axes.
-        stats: What `compute_stats` returned.
-        channel_axis: The axis or dimension along which lists of values lie: one for all keys, or a dict by key.
+        stats: What `compute_stats` returned. Where it has a coordinate's values, each field's entries are picked by
+            its own. A cell for which a map of statistics is NaN comes out as NaN.
+        channel_axis: The axis or dimension along which lists of values lie, or a list of them for nested lists: one for
+            all keys, or a dict by key.
         eps: Added to each spread. It is 0 so that a field of size 1e-9 gets unit variance too.
     """
 
@@ -51,7 +49,7 @@ class Normalize(FieldTransform):
         maxs: Any = None,
         stats_file: str | os.PathLike[str] | None = None,
         stats: Stats | None = None,
-        channel_axis: int | str | Mapping[str, int | str] | None = None,
+        channel_axis: int | str | Sequence[int | str] | Mapping[str, Any] | None = None,
         eps: float = 0.0,
     ) -> None:
         self.input_keys = required("Normalize: input_keys", input_keys)
@@ -66,7 +64,8 @@ class Normalize(FieldTransform):
         given = [name for name, value in options.items() if value is not None]
         pair = ["means", "stds"] if self.method == "mean_std" else ["mins", "maxs"]
         if given == pair:
-            self._scalings = self._from_values({name: options[name] for name in pair}, channel_axis)
+            values = {name: options[name] for name in pair}
+            self._scalings = from_values(values, channel_axis, self.input_keys, self.method, self.eps)
         elif given not in (["stats"], ["stats_file"]):
             raise self._error(
                 f"method {self.method!r} takes {' and '.join(pair)}, or stats, or stats_file. "
@@ -75,58 +74,16 @@ class Normalize(FieldTransform):
         elif channel_axis is not None:
             raise self._error("statistics carry their own channel_axis. Pass it to compute_stats instead.")
         else:
-            self._scalings = self._from_stats(stats if stats_file is None else Stats.load(stats_file))
+            self._scalings = from_stats(stats if stats_file is None else Stats.load(stats_file), self.method, self.eps)
         known = FieldIndex(self._scalings)
         for name in self.input_keys:
             if not known.matching(short_name(name)) and not known.matching(name):
                 self._scaling(name, (), stats_file)
-        self._named_axes: dict[str, int | str] = {}
-        """Where a Dataset's fields have a `channel_axis` that was given by name, for `inverse`.
-
-        Where two Datasets disagree it stays a name, which a bare tensor can't place.
-        """
+        self._placements: dict[str, Placement | None] = {}
+        """How the Datasets that use it lay out each field, for data with no schema. None if they disagree."""
         self._ready: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def _from_stats(self, stats: Any) -> dict[str, _Scaling]:
-        if not isinstance(stats, Stats):
-            raise self._error(f"stats must come from compute_stats, not be a {type(stats).__name__}. Try stats_file.")
-        if self.method == "mean_std":
-            return {name: self._of(name, item.mean, item.std, item.channel_axis) for name, item in stats.items()}
-        return {name: self._of(name, item.min, item.max, item.channel_axis) for name, item in stats.items()}
-
-    def _from_values(self, pair: dict[str, Any], channel_axis: Any) -> dict[str, _Scaling]:
-        tables = {
-            option: by_name(value) if isinstance(value, Mapping) else None
-            for option, value in (pair | {"channel_axis": channel_axis}).items()
-        }
-        names = [name for option in pair for name in tables[option] or ()] or list(self.input_keys)
-        axes = tables["channel_axis"]
-        for name in axes or ():
-            if name not in names:
-                raise self._error(f"channel_axis has {name!r}, which has no values. {choices(name, names, 'Keys')}")
-        scalings = {}
-        for name in names:
-            first, second = (value if (t := tables[option]) is None else t.get(name) for option, value in pair.items())
-            if first is None or second is None:
-                raise self._error(f"{name!r} must be in both {' and '.join(pair)}.")
-            axis = channel_axis if axes is None else axes.get(name)
-            scalings[name] = self._of(name, first, second, axis if axis is None else axis_or_name("channel_axis", axis))
-        return scalings
-
-    def _of(self, name: str, first: Any, second: Any, axis: int | str | None) -> _Scaling:
-        center, spread = (numbers(f"Normalize: each statistic of {name!r}", value) for value in (first, second))
-        if center.shape != spread.shape and 1 not in (center.numel(), spread.numel()):
-            raise self._error(f"{name!r} has statistics of shapes {tuple(center.shape)} and {tuple(spread.shape)}.")
-        if self.method == "min_max":
-            center, spread = center / 2 + spread / 2, spread / 2 - center / 2
-        if (spread < 0).any():
-            raise self._error(f"{name!r} has a negative deviation, or a min above its max.")
-        center, spread = (value.clone() for value in torch.broadcast_tensors(center, spread + self.eps))
-        if axis is not None and center.squeeze().ndim > 1:
-            raise self._error(f"channel_axis needs one value a channel, but {name!r} has {tuple(center.shape)}.")
-        return _Scaling(center, spread, axis if center.ndim else None)
-
-    def _scaling(self, name: str, fields: Collection[str] = (), place: Any = None) -> _Scaling:
+    def _scaling(self, name: str, fields: Collection[str] = (), place: Any = None) -> Scaling:
         """The statistics of a field, or else of its short name, unless those belong to another of the `fields`."""
         parts, short = name.split("/"), name if short_name(name) in fields else short_name(name)
         for known in (name, short, *("/".join(parts[:end]) for end in range(len(parts) - 1, 0, -1))):
@@ -140,33 +97,70 @@ class Normalize(FieldTransform):
         return schema if info is not None and info.origin is not None and info.part is None else ()
 
     def output_schema(self, schema: Schema) -> Schema:
-        for name in self._declared(schema, self.input_keys):
-            if not schema.complete and name not in schema:
+        for name, info in self._declared(schema, self.input_keys).items():
+            if not schema.complete and not (name in schema and self._scalings.keys() & {name, short_name(name)}):
                 continue
-            if schema.complete or name in self._scalings or short_name(name) in self._scalings:
-                axis = self._scaling(name, self._other_fields(schema, name)).axis
-                if isinstance(axis, str) and (place := self._declared_axis(schema, name, axis)) is not None:
-                    place -= len(schema[name].dims)
-                    for key in (name, short_name(name)):
-                        self._named_axes[key] = place if self._named_axes.get(key, place) == place else axis
+            scaling = self._scaling(name, self._other_fields(schema, name))
+            if not scaling.goes_by_name:
+                continue
+            try:
+                placement = self._placed(scaling, schema, name)
+                if scaling.dims and schema.complete and info.shape is not None:
+                    self._check_lengths(scaling, placement, info.shape, name)
+            except DataError:
+                if schema.complete:
+                    raise
+                continue
+            for key in (name, short_name(name)):
+                self._placements[key] = placement if self._placements.get(key, placement) == placement else None
         return schema
 
-    def _scaled(self, table: Table, name: str, direction: Callable[..., list[Any]]) -> Column:
+    def _placed(self, scaling: Scaling, schema: Schema, name: str) -> Placement:
+        try:
+            return scaling.placed(schema, name)
+        except DataError as error:
+            raise self._error(str(error)) from None
+
+    def _check_lengths(self, scaling: Scaling, placement: Placement, shape: Sequence[int | None], name: str) -> None:
+        try:
+            check_lengths(scaling.center.shape, *placement, shape, name)
+        except DataError as error:
+            raise self._error(str(error)) from None
+
+    def _placement(self, table: Table, name: str, column: Column, scaling: Scaling) -> Placement:
+        schema, ndim = table.schema, len(column.shape)
+        if name not in schema and name in self._placements:
+            if (known := self._placements[name]) is None:
+                dim = next(axis for axis in (*scaling.dims, *scaling.axes) if isinstance(axis, str))
+                raise self._error(
+                    f"its Datasets lay out {name!r} differently, and bare data has no dimension {dim!r} to go by. "
+                    "Pass the reader's schema to inverse, or give each Dataset a Normalize of its own."
+                )
+            return known
+        if scaling.dims and name in schema:
+            if not schema.complete and schema[name].shape != column.shape:
+                schema = fitted(schema, {name: FieldInfo(shape=column.shape)})
+            return self._placed(scaling, schema, name)
+        axes = tuple(self._axis(table, name, column, axis) - ndim for axis in scaling.axes)
+        return Placement(axes, (None,) * len(axes))
+
+    def _scaled(
+        self,
+        table: Table,
+        name: str,
+        direction: Callable[..., list[Any]],
+        given: tuple[Scaling, Placement] | None = None,
+    ) -> Column:
         column = self._floating(name, self._get(table, name))
-        center, spread, axis = self._scaling(name, self._other_fields(table.schema, name))
-        if isinstance(axis, str) and axis not in info_of(table.schema, name).dims:
-            axis = self._named_axes.get(name, axis)
-        place = None if axis is None else self._axis(table, name, column, axis)
-        if place is not None:
-            center, spread = (item.reshape(-1, *[1] * (len(column.shape) - place - 1)) for item in (center, spread))
+        scaling = given[0] if given else self._scaling(name, self._other_fields(table.schema, name))
+        placement = given[1] if given else self._placement(table, name, column, scaling)
+        if len(set(placement.axes)) < len(placement.axes):
+            raise self._error(f"channel_axis {list(scaling.axes)} has an axis of {name!r} twice.")
 
         def scaled(rows: torch.Tensor) -> torch.Tensor:
-            if place is not None and rows.shape[place + 1] != center.numel():
-                raise self._error(
-                    f"field {name!r} has {rows.shape[place + 1]} channels on axis {axis}, but its statistics have "
-                    f"{center.numel()}. Normalize it in the shape that they were computed for."
-                )
-            steps = direction(*self._constants(name, rows, center, spread))
+            if scaling.axes:
+                self._check_lengths(scaling, placement, rows.shape[1:], name)
+            steps = direction(*self._constants(name, rows, scaling, placement))
             in_place = table.prepared is not None
             if table.prepared is not None and type(column) is Stacked and (calculate := in_numpy(rows, steps)):
                 table.prepared[name] = rows.shape, rows.dtype, calculate
@@ -177,17 +171,28 @@ class Normalize(FieldTransform):
             result = combined(wide, steps, table.memory, in_place=True)
             return rows.copy_(result) if in_place else converted(result, rows.dtype, table.memory)
 
-        return mapped(scaled, column, across=varying_axes(center, column) if place is None else [place])
+        across = [len(column.shape) + axis for axis in placement.axes] or varying_axes(scaling.center, column)
+        return mapped(scaled, column, across=across)
 
     def _constants(
-        self, name: str, rows: torch.Tensor, center: torch.Tensor, spread: torch.Tensor
+        self, name: str, rows: torch.Tensor, scaling: Scaling, placement: Placement
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        center, spread = scaling.center, scaling.spread
         # Ragged sizes must not grow the cache, so it is keyed only on the axes along which the statistics vary.
-        sizes = tuple(full for size, full in zip(center.shape[::-1], rows.shape[::-1], strict=False) if size > 1)
-        key = (name, rows.ndim, sizes, center.shape, rows.dtype, rows.device)
+        pairs = () if scaling.axes else zip(center.shape[::-1], rows.shape[::-1], strict=False)
+        key = (
+            id(scaling),
+            rows.ndim,
+            tuple(full for size, full in pairs if size > 1),
+            placement,
+            rows.dtype,
+            rows.device,
+        )
         if key not in self._ready:
             # They serve any stream and backward passes, so the copy is waited for, and is no inference tensor.
             with torch.inference_mode(False):
+                if scaling.axes:
+                    center, spread = along(center, *placement), along(spread, *placement)
                 center, spread = (self._lined_up(name, rows, t, "statistics", device=HOST) for t in (center, spread))
                 spread = torch.where(spread == 0, 1, spread)
                 self._ready[key] = center.to(rows.device, copy=True), spread.to(rows.device)
@@ -201,10 +206,21 @@ class Normalize(FieldTransform):
             else:
                 table.update({name: self._scaled(table, name, _forward)})
 
-    def inverse(self, data: Any, key: Key | None = None) -> Any:
+    def covers(self, key: Key) -> bool:
+        """Whether it scales this field. A plain name also stands for the field in a time window's target."""
+        name = name_of(plain(key))
+        return any(
+            within(own, known) for own in (name, short_name(name), f"target/{name}") for known in self.input_keys
+        )
+
+    def inverse(self, data: Any, key: Key | None = None, *, schema: Schema | None = None) -> Any:
         """Undo the scaling of those keys that a TensorDict has or, with `key`, of one tensor such as a prediction.
 
         A bare tensor may have any axes in front, but then a `channel_axis` that was given must be negative.
+
+        Args:
+            schema: That of the samples which were scaled, such as `reader.schema`. The data may then have plain field
+                names and any axes in front, and its entries are those that the schema labels.
         """
         if isinstance(data, torch.Tensor):
             if key is None and len(self.input_keys) > 1:
@@ -212,16 +228,33 @@ class Normalize(FieldTransform):
             name = self.input_keys[0] if key is None else name_of(plain(key))
             if not any(matching(short_name(known), [short_name(name)]) for known in self.input_keys):
                 raise self._error(f"{name!r} is not normalized. {choices(name, self.input_keys, 'Keys')}")
-            if isinstance(axis := self._scaling(name).axis, int) and axis >= 0:
+            if schema is not None:
+                return self._restored(data, name, schema)
+            if any(isinstance(axis, int) and axis >= 0 for axis in self._scaling(name).axes):
                 raise self._error("a bare tensor may have a batch axis or not. Count channel_axis from the end.")
             return self._scaled(Table({name: Stacked(data[None])}, 1, None), name, _backward).samples()[0]
         if key is not None:
             raise self._error("inverse takes a key only with a bare tensor.")
         table = self._table(data)
+        if schema is not None:
+            if not (covered := {name: value for name, value in flatten(data).items() if self.covers(name)}):
+                raise self._error(f"none of {listing(table.columns)} is normalized. Keys: {listing(self.input_keys)}.")
+            result = data.clone(recurse=False)
+            for name, value in covered.items():
+                result.set(path_of(name), self._restored(value, name, schema))
+            return result
         present = FieldIndex(table.columns)
         names = self._names(table, [key for key in self.input_keys if present.matching(key)] or self.input_keys)
         table.update({name: self._scaled(table, name, _backward) for name in names})
         return table.result()[0]
+
+    def _restored(self, values: torch.Tensor, name: str, schema: Schema) -> torch.Tensor:
+        field = next((own for own in (name, f"target/{name}", f"input/{name}") if own in schema), None)
+        if field is None:
+            raise self._error(f"{name!r} is not in the schema. {choices(name, schema, 'Fields')}")
+        scaling = self._scaling(field, self._other_fields(schema, field))
+        given = scaling, self._placed(scaling, schema, field)
+        return self._scaled(Table({name: Stacked(values[None])}, 1, None), name, _backward, given).samples()[0]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_ready": {}}  # Worker processes must not get tensors that are on a GPU.

@@ -143,7 +143,7 @@ def test_a_file_saved_again_on_windows_reads_the_same(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "Upgrade"),
+        ('"version": 1', '"version": 3', "Upgrade"),
         ("datapipe-stats", "other", "not a statistics file"),
         ("  }\n}", "", "damaged"),
         ("10.0", "NaN", "finite number"),
