@@ -35,3 +35,13 @@ jobs:
         run: |
           python -m pip install -e ".[dev]"
           python -m pytest -n 2
+
+  oldest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-oldest
