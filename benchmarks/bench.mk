@@ -5,7 +5,7 @@ BENCH_VENV ?= .venv-bench
 BENCH_ARGS ?= --json .bench-data/results.json --write-docs
 
 .PHONY: bench
-bench: $(BENCH_VENV)/.project ## Measure datapipe against its peers
+bench: $(BENCH_VENV)/.project .venv-anemoi/.peer ## Measure datapipe against its peers
 	$(BENCH_VENV)/bin/python -m benchmarks.run $(BENCH_ARGS)
 
 # The peers get a venv of their own: PhysicsNeMo needs the CUDA build of torch, and the-well pins an old fsspec.
@@ -17,4 +17,10 @@ $(BENCH_VENV)/.peers: benchmarks/requirements.txt
 
 $(BENCH_VENV)/.project: $(BENCH_VENV)/.peers pyproject.toml
 	$(BENCH_VENV)/bin/python -m pip install -e .
+	touch $@
+
+# anemoi-datasets needs zarr 2.
+.venv-anemoi/.peer:
+	$(PYTHON) -m venv .venv-anemoi
+	.venv-anemoi/bin/python -m pip install anemoi-datasets==0.5.47 torch==2.13.0 h5py
 	touch $@

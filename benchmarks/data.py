@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 import zarr
 
+from benchmarks import weather_data
 from benchmarks.spec import Arrays
 
 GRID = (8192, 64, 64)
@@ -33,6 +34,7 @@ MESHES, MESH_POINTS = 4096, (200, 3000)
 MESH_FIELDS = {"positions": (3,), "velocity": (3,), "pressure": ()}
 TIME_LAST, FIELDS = (128, 64, 64, 100), (64, 1024, 1024)
 TABLE, LONG_SERIES = (4_096_000, 16), (1_001_000, 4)
+CHANNELS, FEW_CHANNELS = (256, 73, 64, 128), [0, 1, 4, 7, 18, 33, 41, 70]
 
 
 def smooth(shape: tuple[int, ...], seed: int, noise: float = 0.01) -> np.ndarray:
@@ -301,6 +303,16 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "table.h5": _table,
     "long.h5": _long_series,
     "long-gzip.h5": partial(_long_series, compression="gzip", shuffle=True),
+    "weather": partial(_npy, weather_data.WEATHER),
+    "weather.zarr": lambda path: weather_data.weatherbench(path, truth(path.parent, "weather"), 1),
+    "weather-anemoi.zarr": lambda path: weather_data.anemoi(path, truth(path.parent, "weather")),
+    "long-weather": partial(_npy, weather_data.LONG_WEATHER),
+    "long-weather.zarr": lambda path: weather_data.weatherbench(path, truth(path.parent, "long-weather"), 100),
+    "long-weather-steps.zarr": lambda path: weather_data.weatherbench(path, truth(path.parent, "long-weather"), 1),
+    "eighty-years.zarr": weather_data.eighty_years,
+    "channels": partial(_npy, {"u": CHANNELS}),
+    "channels.h5": lambda path: _hdf5(path, truth(path.parent, "channels")),
+    "channels-few.h5": lambda path: _hdf5(path, {"u": truth(path.parent, "channels")["u"][:, FEW_CHANNELS]}),
     "series": partial(_npy, {"u": SERIES}),
     "series.h5": _series_gzip,
     "well": _well,

@@ -79,8 +79,8 @@ def _with_workers(name: str, open_loader: Callable[[int, Job], Iterable[Any]], *
     }
 
 
-def torch(load: Load, name: str = "torch", collate: Collate = _stack) -> dict[str, Contender]:
-    return _with_workers(name, partial(_torch, _source(load), collate=collate))
+def torch(load: Load, name: str = "torch", collate: Collate = _stack, **options: Any) -> dict[str, Contender]:
+    return _with_workers(name, partial(_torch, _source(load), collate=collate), **options)
 
 
 def many_workers(load: Load, count: int = 4 * CORES) -> dict[str, Contender]:

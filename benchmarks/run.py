@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from benchmarks import data, measure, report
+from benchmarks import apart, data, measure, report
 from benchmarks.recipes import RECIPES
 from benchmarks.scale import SCALE
 from benchmarks.slow import SLOW
@@ -41,11 +41,12 @@ IMPORTS = {
     "spdl": ["spdl.pipeline"],
     "the_well": ["the_well.data"],
     "litdata": ["litdata"],
+    "xbatcher": ["xarray", "xbatcher"],
     "imagefolder": ["torchvision"],
 }
 PACKAGES = (
     "physics-datapipe torch tensordict numpy h5py zarr tensorstore nvidia-physicsnemo grain spdl the-well litdata "
-    "webdataset nvidia-dali-cuda120"
+    "xbatcher webdataset nvidia-dali-cuda120"
 )
 # No library may look for cloud credentials or a newer release of itself.
 OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "LITDATA_DISABLE_VERSION_CHECK": "1", "no_proxy": "127.0.0.1"}
@@ -67,7 +68,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--contenders", type=names, default=families, help=f"full names, or: {', '.join(families)}")
     parser.add_argument("--seconds", type=float, default=0.5, help="the length of a window (default: 0.5)")
     parser.add_argument("--rounds", type=int, default=3, help="the turns that a row's leaders get (default: 3)")
-    parser.add_argument("--data", type=Path, default=PROJECT / ".bench-data", help="where data is written (9 GB)")
+    parser.add_argument("--data", type=Path, default=PROJECT / ".bench-data", help="where data is written (14 GB)")
     parser.add_argument("--slow-mount", type=Path, help="the same folder on slow storage, for the slow rows")
     parser.add_argument("--remount", help="a shell command that mounts it afresh; without one, its files are evicted")
     parser.add_argument("--json", type=Path, help="save the results here, merged into those that the file holds")
@@ -132,6 +133,8 @@ def _run(arguments: argparse.Namespace, results: report.Results) -> bool:
         try:
             if name in CLAIMS:
                 result["figures"] = CLAIMS[name](root, arguments.seconds)
+            elif WORKLOADS[name].contenders[contender].venv:
+                result.setdefault("rates", []).extend(apart.rates(name, contender, root, arguments.seconds))
             else:
                 workload = WORKLOADS[name]
                 rates = measure.rates(workload, workload.contenders[contender], root, arguments.seconds, mount)

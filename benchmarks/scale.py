@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import data, ours
+from benchmarks.check import require
 from benchmarks.measure import epochs, forked, prepare, steady, warm
 from benchmarks.spec import Job
 
@@ -138,6 +139,23 @@ def huge_plan(root: Path, seconds: float) -> list[Figure]:
     return figures
 
 
+def long_archive(root: Path, seconds: float) -> list[Figure]:
+    path = ready(root, "eighty-years.zarr")
+
+    def opened() -> float:
+        import datapipe as dp
+
+        start, window = time.perf_counter(), dp.TimeWindow(2, 1, axis="time", step="6h")
+        reader = ours.reader("ZarrReader", path, select={"level": [500, 850]}, dates=True, time_window=window)
+        parts = dp.split(reader, {"train": [None, "2018"], "val": ["2018", "2019"], "test": ["2019", None]})
+        elapsed = time.perf_counter() - start
+        require(len(parts["val"]) == 365 * 24 - 12, f"2018 has {len(parts['val'])} windows")
+        return elapsed
+
+    median = statistics.median(forked(opened) for _ in range(3))
+    return [figure_of("open 80 years of hourly steps and split them by date", median, "s", 1)]
+
+
 def _peak_megabytes(work: Callable[[], Any]) -> float:
     """The most by which this process and its children grow during `work`. Pages that they share count once."""
     import psutil
@@ -190,5 +208,6 @@ SCALE: dict[str, Callable[[Path, float], list[Figure]]] = {
     "epoch-start": epoch_start,
     "import": import_time,
     "huge-plan": huge_plan,
+    "long-archive": long_archive,
     "budget": large_samples,
 }

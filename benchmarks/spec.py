@@ -48,6 +48,7 @@ class Contender:
     dataset: str | None = None  # A loader's own format, in place of the workload's.
     loops: int = 1  # Independent loops, a thread each, whose rates add up: a limit pays for no hand-over.
     check: Callable[[Arrays, Path], None] | None = None  # In place of the workload's.
+    venv: str | None = None  # Where it runs, if it can't be installed beside datapipe.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,18 @@
 """Whole recipes: from stored bytes to the tensors that a model takes. Each module has a row's contenders and check."""
 
-from benchmarks.recipes import aero, long_windows, meshes, mixed, normalized, patches, rows, time_last
+from benchmarks.recipes import (
+    aero,
+    few_channels,
+    long_windows,
+    meshes,
+    mixed,
+    normalized,
+    patches,
+    rows,
+    time_chunks,
+    time_last,
+    weather,
+)
 
 RECIPES = {
     "mixed": mixed.WORKLOAD,
@@ -12,4 +24,7 @@ RECIPES = {
     "patches": patches.WORKLOAD,
     "long-windows": long_windows.workload("chunked", "long.h5"),
     "long-windows-gzip": long_windows.workload("gzip", "long-gzip.h5"),
+    "weather": weather.WORKLOAD,
+    "time-chunks": time_chunks.WORKLOAD,
+    "few-channels": few_channels.WORKLOAD,
 }
