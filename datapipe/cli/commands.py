@@ -161,6 +161,10 @@ def convert(
     metadata: Annotated[bool, typer.Option(help="Store each sample's metadata.")] = True,
     seed: Annotated[int, typer.Option(help="The seed of the shuffles.")] = 0,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace shards that are there.")] = False,
+    resume: Annotated[
+        bool | None,
+        typer.Option(help="Keep a killed run's shards. The default is to if the source is surely the same."),
+    ] = None,
     fields: Fields = None,
     sample_axis: SampleAxis = None,
     options: Options = None,
@@ -178,6 +182,7 @@ def convert(
             metadata=metadata,
             seed=seed,
             overwrite=overwrite,
+            resume=resume,
             num_workers=num_workers,
             distributed=shared,
         )

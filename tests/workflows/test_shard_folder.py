@@ -16,6 +16,7 @@ import torch
 from toys import Counting, write_hdf5
 
 import datapipe as dp
+from datapipe.cli import main
 from datapipe.readers import NumpyReader, TensorShardsReader
 from datapipe.shards.folder import Run
 
@@ -223,6 +224,14 @@ def test_where_a_change_would_not_show_shards_are_kept_only_on_request(saving, c
     interrupt(source := make() or "a.npy", saving)
     assert (write(source, resume=resume), saving[0]) == (list(range(12)), first)
     assert ("which ones can't be told" in caplog.text) == (make is Unnamed)
+
+
+@pytest.mark.parametrize(("flag", "first"), [("--resume", 3), ("--no-resume", 0)])
+def test_the_convert_command_is_told_whether_to_carry_on(saving, flag, first):
+    interrupt("a.npy", saving)
+    with pytest.raises(SystemExit, match="0"):
+        main(["convert", "a.npy", "shards", "--samples-per-shard=2", "--num-workers=0", flag])
+    assert saving[0] == first
 
 
 @pytest.mark.parametrize("finished", [0, 3])
