@@ -17,4 +17,6 @@ time_window:
   across_files: true
   max_gap: null
 crop: null
+select: null # such as {level: [500, 850]}
+dates: false
 decode_cf: true

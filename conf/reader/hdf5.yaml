@@ -11,6 +11,10 @@ time_window: null # such as {inputs: 2, targets: 1, axis: time}
 crop: null # such as {size: [64, 64]}
 coordinated_subsampling: null # such as {n_points: 1000, target_keys: [coords, pressure]}
 decode_cf: null
+select: null # such as {level: [500, 850]}
+dates: false
+align: null
+on_mismatch: error
 storage_options: null
 pin_memory: false
 include_index_in_metadata: true

@@ -1,4 +1,4 @@
-# A DataSpec: instantiate(cfg.spec).build() makes its loaders. Entries of reader_options and splits need a +.
+# A DataSpec: instantiate(cfg.spec).build() makes its loaders. Entries of reader_options, splits and windows need a +.
 _target_: datapipe.DataSpec
 _recursive_: false # The spec builds its reader and transforms itself, and so can still be saved as YAML.
 source: ???
@@ -8,6 +8,7 @@ val_source: null
 test_source: null
 splits: {} # such as {train: 0.8, val: 0.1, test: 0.1}
 split_by: auto
+windows: {} # such as {train: {targets: 4}}
 seed: 0
 transforms: null
 materialize:
@@ -26,6 +27,7 @@ normalize:
   masks: null
   stats_file: null
   cache_dir: null
+normalized_transforms: null
 batch_transforms: null
 train_batch_transforms: null
 loader:

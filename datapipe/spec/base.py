@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any, Self
 
+import numpy as np
 import torch
 import yaml
 from omegaconf import OmegaConf
@@ -28,6 +29,8 @@ def _simplified(value: Any) -> Any:
     value = plain(value)
     if isinstance(value, os.PathLike | torch.device):
         return str(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OUT":
+        value = value.tolist()
     if type(value) in (TimeWindow, Crop, Subsampling, Shuffle, WindowShuffle):
         value = dataclasses.asdict(value)
     if isinstance(value, dict):

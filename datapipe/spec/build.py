@@ -16,14 +16,20 @@ from datapipe.plan.order import Weighted, as_order
 from datapipe.sources.indexed import Reader
 from datapipe.spec.cache import Work, materialized, statistics
 from datapipe.spec.identity import SplitSource
-from datapipe.spec.opening import Sources, built
+from datapipe.spec.opening import Sources, built, with_window
 from datapipe.spec.sections import LoaderSpec, MaterializeSpec, NormalizeSpec, TrainingSpec
 from datapipe.stats_file import Stats
 from datapipe.transforms import Normalize
 from datapipe.transforms.base import as_list
 
 SPLITS = ("train", "val", "test")
-TRANSFORM_LISTS = ("transforms", "train_transforms", "batch_transforms", "train_batch_transforms")
+TRANSFORM_LISTS = (
+    "transforms",
+    "train_transforms",
+    "normalized_transforms",
+    "batch_transforms",
+    "train_batch_transforms",
+)
 
 
 class EvalLoader(DataLoader):
@@ -64,6 +70,7 @@ class Splits:
         sources: Sources,
         transforms: Mapping[str, Any],
         *,
+        windows: Mapping[str, Mapping[str, Any]],
         materialize: MaterializeSpec,
         normalize: NormalizeSpec,
         loader: LoaderSpec,
@@ -75,12 +82,20 @@ class Splits:
         self.sharing = sharing_ranks(distributed)[1]
         """How many processes take each step together."""
         opened: dict[str, SplitSource] = {}
-        from_all_ranks(lambda: opened.update(self._open(sources, transforms, materialize)), self.sharing)
+        loaded: dict[str, SplitSource] = {}
+
+        def open_all() -> None:
+            opened.update(self._open(sources, transforms, materialize))
+            loaded.update({name: with_window(source, windows.get(name), name) for name, source in opened.items()})
+            for source in (opened["train"], *loaded.values()) if materialize.path is not None else ():
+                _ = source.digests  # Every rank takes them now, before any split has been read.
+
+        from_all_ranks(open_all, self.sharing)
         work = Work(sources.seed, loader.num_workers, self.sharing)
         self.stats = statistics(opened["train"], normalize, materialize.path, work) if normalize.input_keys else None
-        self._parts = {name: (source.reader, source.transforms) for name, source in opened.items()}
+        self._parts = {name: (source.reader, source.transforms) for name, source in loaded.items()}
         if materialize.path is not None:
-            self._parts = {name: materialized(name, source, materialize, work) for name, source in opened.items()}
+            self._parts = {name: materialized(name, source, materialize, work) for name, source in loaded.items()}
         for source in opened.values():
             source.reader._release_handles()
 
@@ -95,10 +110,7 @@ class Splits:
         if materialize.shuffle and not isinstance(order, bool) and isinstance(as_order(order), Weighted):
             raise DataError("materialize.shuffle would move the samples away from their weights. Leave it out.")
         redo = materialize.path is not None and not materialize.freeze_draws
-        opened = sources.open(self._transforms["transforms"], redo_subsampling=redo)
-        for source in opened.values() if materialize.path is not None else ():
-            _ = source.digests  # Every rank takes them now, before any split has been read.
-        return opened
+        return sources.open(self._transforms["transforms"], redo_subsampling=redo)
 
     @property
     def normalize(self) -> Normalize | None:
@@ -109,9 +121,10 @@ class Splits:
         """`batch_size` is training's."""
         policy, lists, training = self._loader, self._transforms, name == "train"
         reader, transforms = self._parts[name]
+        augmentation = lists["train_transforms"] if training else None
         dataset = Dataset(
             reader,
-            transforms=[transforms, lists["train_transforms"] if training else None, self.normalize],
+            transforms=[transforms, augmentation, self.normalize, lists["normalized_transforms"]],
             batch_transforms=[lists["batch_transforms"], lists["train_batch_transforms"] if training else None],
             device=device or policy.device,
             pin_memory=policy.pin_memory,

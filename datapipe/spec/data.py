@@ -8,6 +8,7 @@ from hydra.core.config_store import ConfigStore
 
 from datapipe.base.errors import DataError
 from datapipe.base.options import check_names, one_of, settings
+from datapipe.selection.windows import TimeWindow
 from datapipe.spec.base import Spec, is_config
 from datapipe.spec.build import SPLITS, TRANSFORM_LISTS, Loaders, Splits
 from datapipe.spec.opening import Sources
@@ -24,9 +25,11 @@ class DataSpec(Spec):
         reader_options: The reader's arguments, for every source that is a path or a config.
         val_source: Like `test_source`: that split's own data, in place of a share of `source`.
         splits: The shares or time ranges of "train", "val" and "test", as for `split`. The default is all for training.
+        windows: By split, changes to the reader's time window, as for `with_window`. The statistics ignore them.
         seed: Fixes the split, the statistics, the stored order and the points of validation and test.
-        transforms: For the samples of every split. Like the other three lists, it holds callables or their configs.
+        transforms: For the samples of every split. Like the other lists, it holds callables or their configs.
         train_transforms: Augmentation. The statistics are measured without it.
+        normalized_transforms: For the samples of every split, after `normalize`: `FillNaN`, `Forcings`, `Channels`.
     """
 
     source: Any
@@ -37,11 +40,13 @@ class DataSpec(Spec):
     test_source: Any = None
     splits: dict[str, Any] = field(default_factory=dict)
     split_by: str = "auto"
+    windows: dict[str, Any] = field(default_factory=dict)
     seed: int = 0
     transforms: Any = None
     materialize: MaterializeSpec = field(default_factory=MaterializeSpec)
     train_transforms: Any = None
     normalize: NormalizeSpec = field(default_factory=NormalizeSpec)
+    normalized_transforms: Any = None
     batch_transforms: Any = None
     train_batch_transforms: Any = None
     loader: LoaderSpec = field(default_factory=LoaderSpec)
@@ -57,21 +62,37 @@ class DataSpec(Spec):
         if isinstance(self.source, dict) and self.source.keys() <= set(SPLITS):
             raise DataError("source is one data set. Give the other splits' files as val_source and test_source.")
         self._optional(str, "a reader's name", "format")
-        self._optional(dict, "a dict", "reader_options", "splits")
-        self.reader_options, self.splits = self.reader_options or {}, self.splits or {}
+        self._optional(dict, "a dict", "reader_options", "splits", "windows")
+        self.reader_options, self.splits, self.windows = (
+            self.reader_options or {},
+            self.splits or {},
+            self.windows or {},
+        )
         self._integers(0, "seed")
         check_names("splits", self.splits, SPLITS)
         for name, share in self.splits.items():
             if not isinstance(share, int | float | list) or isinstance(share, bool):
-                raise DataError(f"splits.{name} must be a share such as 0.1, or a range of time steps, not {share!r}.")
+                raise DataError(
+                    f"splits.{name} must be a share such as 0.1, or a range of steps or dates, not {share!r}."
+                )
             if getattr(self, f"{name}_source", None) is not None:
                 raise DataError(f"splits.{name} and {name}_source both give that split. Leave one out.")
         if self.splits and "train" not in self.splits:
             raise DataError('splits needs a "train" entry.')
         if one_of("split_by", self.split_by, ("auto", "trajectory", "file", "time")) != "auto" and not self.splits:
             raise DataError("split_by has no effect without splits. Set both, or neither.")
+        self._check_windows()
         for name in TRANSFORM_LISTS:
             _check_transforms(getattr(self, name), name)
+
+    def _check_windows(self) -> None:
+        check_names("windows", self.windows, SPLITS)
+        for name, changes in self.windows.items():
+            if not isinstance(changes, dict):
+                raise DataError(f'windows.{name} must be a dict such as {{"targets": 4}}, not {changes!r}.')
+            check_names(f"windows.{name}", changes, [item.name for item in fields(TimeWindow)])
+            if name not in ("train", *self.splits) and getattr(self, f"{name}_source") is None:
+                raise DataError(f"windows.{name} has no effect, since there is no such split. Leave it out.")
 
     def build(
         self,
@@ -101,6 +122,7 @@ def open_splits(spec: DataSpec, rank: int | None, world_size: int | None, distri
     return Splits(
         Sources(**{item.name: getattr(spec, item.name) for item in fields(Sources)}),
         {name: getattr(spec, name) for name in TRANSFORM_LISTS},
+        windows=spec.windows,
         materialize=spec.materialize,
         normalize=spec.normalize,
         loader=spec.loader,

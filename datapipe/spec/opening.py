@@ -1,8 +1,8 @@
 """From a spec's sources to a reader for each split."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -84,6 +84,19 @@ class Sources:
         if place == "source" and self.splits:
             return split_and_method(reader, self.splits, self.seed, self.split_by)[0]
         return {"train" if place == "source" else place.removesuffix("_source"): reader}
+
+
+def with_window(source: SplitSource, changes: Mapping[str, Any] | None, name: str) -> SplitSource:
+    if not changes:
+        return source
+    if not hasattr(source.reader, "with_window"):
+        raise DataError(f"windows.{name} needs an array reader, not a {type(source.reader).__name__}.")
+    try:
+        reader = source.reader.with_window(**changes)
+        whole = reader if source.whole is source.reader else source.whole.with_window(**changes)
+    except DataError as error:
+        raise DataError(f"windows.{name}: {error}") from error
+    return replace(source, reader=reader, whole=whole)
 
 
 def _warn_of_shared_files(train: SplitSource, other: SplitSource, place: str) -> None:

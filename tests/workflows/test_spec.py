@@ -385,3 +385,48 @@ def test_a_file_in_two_splits_is_reported(caplog):
 def test_from_yaml_says_that_it_takes_no_file_name(name):
     with pytest.raises(dp.DataError, match="read_text"):
         DataSpec.from_yaml(name)
+
+
+def series_spec(**options):
+    write_hdf5(Path("series.h5"), {"u": np.arange(20.0)})
+    window = {"time_window": {"inputs": 1, "axis": 0}}
+    splits = {"train": [0, 12], "val": [12, None]}
+    return DataSpec("series.h5", reader_options=window, splits=splits, loader={"shuffle": False}, **options)
+
+
+@pytest.mark.parametrize("folder", [None, "shards"])
+def test_each_split_may_have_its_own_rollout_under_the_same_statistics(calls, folder):
+    spec = series_spec(normalize={"input_keys": ["u"]}, materialize={"path": folder})
+    for targets in (2, 4):
+        spec.windows = {"train": {"targets": targets}, "val": {"targets": 7}}
+        with DataSpec.from_yaml(spec.to_yaml()).build() as data:
+            (train,), (val,) = (map(data.normalize.inverse, loader) for loader in (data.train, data.val))
+        assert train["target", "u"].round().tolist() == [list(range(t, t + targets)) for t in range(1, 13 - targets)]
+        assert val["target", "u"].round().tolist() == [list(range(13, 20))]
+    assert calls.count("compute_stats") == 1
+
+
+@pytest.mark.parametrize(
+    ("windows", "message"),
+    [
+        ({"test": {"targets": 2}}, "no such split"),
+        ({"targets": 2}, "'targets' is not an option"),
+        ({"val": 2}, "windows.val must be a dict"),
+        ({"val": {"target": 2}}, "Did you mean 'targets'"),
+        ({"val": {"targets": 8}}, "windows.val: .* no samples"),
+    ],
+)
+def test_a_window_that_cannot_apply_is_an_error(windows, message):
+    with pytest.raises(dp.DataError, match=message):
+        series_spec(windows=windows).build()
+
+
+def test_normalized_transforms_come_after_the_scaling_and_are_not_measured():
+    with DataSpec("a.h5", normalize={"input_keys": ["u"]}, normalized_transforms=[scale(3)]).build() as data:
+        assert data.stats["u"].mean == 4.5
+        assert epoch(data.train, "u")[0] == pytest.approx(-3 * 4.5 / np.arange(10).std())
+
+
+def test_an_array_of_paths_is_a_source():
+    with DataSpec(np.array(["a.h5"]), reader_options={"sample_axis": 0}).build() as data:
+        assert len(epoch(data.train, "u")) == 10
