@@ -12,12 +12,13 @@ import numpy as np
 
 from datapipe.arrays.catalogued import CatalogReader
 from datapipe.arrays.format import Format
-from datapipe.arrays.layout.catalog import GroupCatalog, errors_naming
+from datapipe.arrays.layout.catalog import Catalog, GroupCatalog, errors_naming
 from datapipe.arrays.layout.coordinates import MERGED
 from datapipe.arrays.layout.dating import Dating, load_places_on_earth, with_dates
 from datapipe.arrays.layout.describing import schema_of
 from datapipe.arrays.layout.fields import choose_fields, locate_axis
 from datapipe.arrays.layout.groups import refuse_numbered_members
+from datapipe.arrays.layout.index import SampleIndex
 from datapipe.arrays.layout.labelled import Coords
 from datapipe.arrays.layout.options import ReadOptions
 from datapipe.arrays.layout.sample import Layout
@@ -149,11 +150,11 @@ class ArrayReader(CatalogReader):
         _adopt_dtypes(reading, defaults, first.layout)
         if self._adds_dates:
             load_places_on_earth(self._catalog, first.layout)
-        self._number_samples()
+        self._set_index(number_samples(self._catalog))
         _warn_of_waste(first.layout, reading, first.place)
 
-    def _number_samples(self) -> None:
-        self._index = number_samples(self._catalog)
+    def _set_index(self, index: SampleIndex) -> None:
+        self._index = index
         self._dating = Dating(self._catalog, self._index)
         self._unlabelled, self._labelled = self._schema_of(self._catalog.entry(0).layout, labels=False), None
         self._release_handles()
@@ -182,11 +183,15 @@ class ArrayReader(CatalogReader):
         if (window := self._catalog.reading.window) is None:
             raise DataError("with_window changes a time window, and this reader has none. Build it with time_window=.")
         check_options(TimeWindow, changes)
+        catalog = self._catalog.with_window(dataclasses.replace(window, **plain(changes)))
+        return self._with_samples(catalog, number_samples(catalog))
+
+    def _with_samples(self, catalog: Catalog, index: SampleIndex) -> Self:
         reader: Self = copy.copy(self)
         for name in ("coords", "dates", "dropped", "_probed_fields"):
             vars(reader).pop(name, None)
-        reader._catalog = self._catalog.with_window(dataclasses.replace(window, **plain(changes)))
-        reader._number_samples()
+        reader._catalog = catalog
+        reader._set_index(index)
         return reader
 
     def _dates_of(self, indices: np.ndarray) -> Dates:

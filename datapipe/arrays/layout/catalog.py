@@ -195,11 +195,17 @@ class Catalog:
 
     def with_window(self, window: TimeWindow) -> Self:
         """The same files, as far as they are known, under another window."""
-        old, catalog = self.reading.window, object.__new__(type(self))
-        vars(catalog).update(vars(self), _entries=dict(self._entries), _opening={}, extents=None)
-        catalog.reading = dataclasses.replace(self.reading, window=window)
-        same = all(getattr(old, key) == getattr(window, key) for key in _WHERE_TIMES_ARE)
-        catalog.times = dict(self.times) if same else {}
+        catalog = self.under(dataclasses.replace(self.reading, window=window))
+        if any(getattr(self.reading.window, key) != getattr(window, key) for key in _WHERE_TIMES_ARE):
+            catalog.times = {}
+        catalog.extents = None
+        return catalog
+
+    def under(self, reading: ReadOptions) -> Self:
+        """The same files, as far as they are known, under options that leave their rows and frames as they are."""
+        catalog = object.__new__(type(self))
+        vars(catalog).update(vars(self), _entries=dict(self._entries), _opening={}, times=dict(self.times))
+        catalog.reading = reading
         catalog.agreement = self.agreement.under(catalog.reading)
         catalog.lay_out_again()
         return catalog

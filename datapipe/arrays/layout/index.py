@@ -78,6 +78,7 @@ class WindowIndex(SampleIndex):
 
     Attributes:
         unused: For each file, whether no window could hold most of its frames.
+        breaks: In order, the ticks that follow a gap or start a series.
     """
 
     def __init__(
@@ -102,6 +103,7 @@ class WindowIndex(SampleIndex):
         ends = offsets_of(np.array([own.end for own in series]) - firsts)
         shifted = list(zip(series, ends[:-1] - firsts, edges, strict=False))
         self._starts = np.concatenate([own.starts + shift for own, shift, _ in shifted])
+        self.breaks = np.sort(np.concatenate([ends, *(own.after_gaps + shift for own, shift, _ in shifted)]))
         self._stretch_offsets = offsets_of(np.concatenate([own.counts for own in series]))
         self._start_offsets = offsets_of(self._counts)
         self._piece_offsets = np.concatenate([*(own.piece_ticks + shift for own, shift, _ in shifted), ends[-1:]])

@@ -22,6 +22,8 @@ class SeriesWindows(NamedTuple):
     piece_frames: np.ndarray
     end: int
     """The tick after the last."""
+    after_gaps: np.ndarray = np.zeros(0, np.int64)
+    """The ticks that no window reaches from an earlier one."""
 
 
 def series_windows(file_offsets: np.ndarray, timeline: Timeline | None, window: TimeWindow) -> SeriesWindows:
@@ -51,6 +53,7 @@ def series_windows(file_offsets: np.ndarray, timeline: Timeline | None, window: 
         ticks[first],
         frames[first],
         int(ticks[-1]) + 1,
+        ticks[1:][timeline.gap_after],
     )
 
 
