@@ -1,25 +1,30 @@
 """One pass over a data set for the mean, deviation and range of its fields."""
 
+import itertools
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from datapipe.backends.choice import general_backend
 from datapipe.base.budget import MemoryBudget
 from datapipe.base.errors import DataError
-from datapipe.base.options import integer, is_omegaconf, plain
+from datapipe.base.options import flag, integer, is_omegaconf, plain
 from datapipe.base.progress import reporter
 from datapipe.base.ranks import from_all_ranks, sharing_ranks
 from datapipe.loader.loader import DataLoader
 from datapipe.pipeline.dataset import Dataset
 from datapipe.sources.adapters import is_path
 from datapipe.sources.indexed import Reader
-from datapipe.stats.moments import Summary, accumulate, as_field_stats, merged
-from datapipe.stats.summarize import Summarize
+from datapipe.stats.channel_axes import ChannelAxes
+from datapipe.stats.frames import frames_of
+from datapipe.stats.moments import Summary, accumulate, as_field_stats, branches, merged
+from datapipe.stats.summarize import Summaries, Summarize, changes
+from datapipe.stats.weighting import Weighting
 from datapipe.stats_file import Stats, writable
+from datapipe.transforms.chain import Chain
 
 _BLOCKS = 1024
 """Sums round by their order, so that is fixed: sample by sample within these blocks, then the blocks in pairs."""
@@ -42,9 +47,11 @@ def compute_stats(
     source: Any,
     keys: Any = None,
     *,
-    channel_axis: int | str | Mapping[str, int | str | None] | None = None,
+    channel_axis: int | str | Sequence[int | str] | Mapping[str, Any] | None = None,
+    tendencies: bool = False,
     output: str | os.PathLike[str] | None = None,
     masks: Mapping[str, str] | None = None,
+    weights: str | Mapping[str, str] | None = None,
     progress: bool | Callable[[int, int | None], Any] = False,
     distributed: bool = True,
     batch_size: int = 8,
@@ -58,10 +65,15 @@ def compute_stats(
     Args:
         source: A reader, a path, or a Dataset, whose transforms are applied.
         keys: The default is every floating-point field. Under a time window, "u" pools "input/u" and "target/u".
-        channel_axis: The axis or dimension of a sample's field that is measured entry by entry: one for all keys, or
-            a dict by key. Where one name is given for all, the fields that lack that dimension are measured whole.
+        channel_axis: The axis or dimension of a sample's field that is measured entry by entry, or a list of them for
+            a tensor or a map: one for all keys, or a dict by key. A name that is given for all is ignored by the
+            fields that lack that dimension. The values of its coordinate are kept, and `Normalize` picks by them.
+        tendencies: Also measure the changes between frames that are one `step` of the window apart, never across a gap
+            or a split. Each frame that the samples hold is then read whole, and counts once.
         output: Where to save the result as JSON.
         masks: For a key, the field that is False where values don't count. Padding that the schema knows needs none.
+        weights: For all keys or by key, the field that says how much each value counts, such as the cells' areas.
+            "latitude" stands for the areas of a regular grid.
         progress: True for a bar, or a function that is given this rank's samples done and their total.
         distributed: Where `torch.distributed` is initialised, all ranks must call this; they share the work, and
             rank 0 saves. With False, this process does it all.
@@ -73,62 +85,94 @@ def compute_stats(
     source = plain(source) if is_omegaconf(source) else source
     opened: list[Dataset] = []
 
-    def measure() -> tuple[int, list[Summary]]:
+    def measure() -> tuple[int, int, dict[tuple[int, int], Summary]]:
+        """The samples that this rank counted, the blocks of all ranks, and the totals of its own."""
         dataset = Dataset._of(source)._on_host()
         opened.append(dataset)
         if output is not None and rank == 0:
             # Better to fail now than after the pass.
             _refuse_to_overwrite(writable(output), dataset)
-        reader, indices, block_size = dataset.reader, None, 1 << 62
-        summarize = Summarize(keys, channel_axis, masks)
+        axes, weighting = ChannelAxes(channel_axis), Weighting(masks, weights)
+        frames = frames_of(dataset) if flag("tendencies", tendencies) else None
+        dataset = dataset if frames is None else frames.dataset
+        reader, indices, block_size, count, share = dataset.reader, None, None, 1, range(rank == 0)
         if isinstance(reader, Reader):
             block_size = -(-len(reader) // _BLOCKS) or 1
             count = -(-len(reader) // block_size)
-            start, stop = (count * edge // world_size * block_size for edge in (rank, rank + 1))
-            indices = range(start, min(stop, len(reader)))
+            share = range(count * rank // world_size, count * (rank + 1) // world_size)
+            indices = range(share.start * block_size, min(share.stop * block_size, len(reader)))
         elif num_workers not in (None, 0, 1):
             raise DataError("compute_stats: a stream's order depends on its workers. Leave num_workers out.")
-        done, blocks = 0, list[Summary]()
-        if rank > 0 if indices is None else not indices:
-            return done, blocks
+        if not share:
+            return 0, count, {}
+        # A rank's first change needs the frame before it, which another rank counts.
+        borrowed = int(frames.follows[indices.start]) if frames and indices else 0
+        schema = Chain(dataset.transforms, reader._labelled_schema()).schema
         loader = DataLoader(
             dataset,
             _fitting(integer("batch_size", batch_size), dataset, MemoryBudget(memory_budget)),
             seed=seed,
-            sampler=indices if world_size > 1 else None,
+            sampler=range(indices.start - borrowed, indices.stop) if indices and world_size > 1 else None,
             backend=backend or general_backend(reader),
             num_workers=num_workers,
-            collate_fn=summarize,  # type: ignore[arg-type]
+            collate_fn=Summarize(keys, axes, weighting, schema, frames),  # type: ignore[arg-type]
             rank=0,
             world_size=1,
             memory_budget=memory_budget,
         )
+        done = 0
+
+        def counted(report: Callable[[int, int | None], Any]) -> Iterator[Summary]:
+            nonlocal done
+            for summaries in _in_batches(loader, borrowed):
+                done += len(summaries)
+                report(done, None if indices is None else len(indices))
+                yield from summaries
+
         try:
             with loader, reporter("Statistics", progress if rank == 0 or callable(progress) else False) as report:
-                for summaries in loader:
-                    for summary in summaries:
-                        if done % block_size == 0:
-                            blocks.append({})
-                        for name, moments in summary.items():
-                            accumulate(blocks[-1], name, moments)
-                        done += 1
-                    report(done, None if indices is None else len(indices))
+                samples = counted(report)
+
+                def block(low: int, high: int) -> Summary | None:
+                    return _total(itertools.islice(samples, block_size)) if high - low == 1 else None
+
+                totals = {ends: merged(*ends, block) for ends in branches(0, count, share)}
         finally:
             if is_path(source):
                 reader.close()
-        return done, blocks
+        return done, count, totals
 
     shares = from_all_ranks(measure, world_size)
-    total = merged([block for _, blocks in shares for block in blocks])
+    known = {ends: summary for _, _, totals in shares for ends, summary in totals.items()}
+    total = merged(0, shares[0][1], lambda *ends: known.get(ends)) if known else {}
     if not total:
         raise DataError("compute_stats found no samples, or no floating-point fields. Name other fields in keys.")
-    stats = Stats(
-        {name: as_field_stats(name, moments) for name, moments in total.items()}, sum(done for done, _ in shares)
-    )
+    fields = {
+        name: as_field_stats(name, own, total.get((name, True))) for (name, delta), own in total.items() if not delta
+    }
+    stats = Stats(fields, sum(done for done, _, _ in shares))
     _warn_of_fills(opened[0], total)
     if output is not None:
         from_all_ranks(lambda: stats.save(output) if rank == 0 else None, world_size)
     return stats
+
+
+def _in_batches(batches: Iterable[Summaries], borrowed: int) -> Iterator[list[Summary]]:
+    """The samples' summaries, with the changes that reach from one batch into the next."""
+    before = None
+    for batch in batches:
+        if before is not None and batch.first is not None:
+            batch.samples[0] |= changes(before, batch.first)
+        yield batch.samples[borrowed:]
+        before, borrowed = batch.last, 0
+
+
+def _total(summaries: Iterable[Summary]) -> Summary:
+    total = Summary()
+    for summary in summaries:
+        for key, moments in summary.items():
+            accumulate(total, key, moments)
+    return total
 
 
 def _refuse_to_overwrite(output: Path, dataset: Dataset) -> None:
@@ -142,8 +186,8 @@ def _warn_of_fills(dataset: Dataset, total: Summary) -> None:
     if not isinstance(dataset.reader, Reader):
         return
     schema, ranges = dataset._chains()[0].schema, {}
-    for name, moments in total.items():
+    for name in (name for name, delta in total if not delta):
         stored = next((schema[own].origin for own in (name, f"input/{name}") if own in schema), None)
-        ranges[stored or name] = float(moments.low.min()), float(moments.high.max())
+        ranges[stored or name] = float(total[name, False].low.min()), float(total[name, False].high.max())
     for caution in dataset.reader._cautions(ranges):
         warnings.warn(caution, stacklevel=3)

@@ -2,68 +2,94 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from datapipe.base.batch import Batch, Stage
-from datapipe.base.errors import DataError, choices, listing
-from datapipe.base.field_names import (
-    FieldIndex,
-    by_name,
-    check_field,
-    expanded,
-    flatten,
-    matching,
-    name_of,
-    required,
-    short_name,
-    within,
-)
-from datapipe.base.options import axis_or_name
-from datapipe.base.schema import FieldInfo, Schema, axis_number, info_of
-from datapipe.stats.moments import Summary, accumulate, moments_of
+from datapipe.base.errors import DataError, listing
+from datapipe.base.field_names import FieldIndex, check_field, flatten, required, short_name, within
+from datapipe.base.schema import FieldInfo, Schema, info_of
+from datapipe.stats.channel_axes import ChannelAxes
+from datapipe.stats.frames import Frames
+from datapipe.stats.moments import Summary, Values, accumulate, moments_of
+from datapipe.stats.weighting import Fields, Weighting
 
-Fields = dict[str, torch.Tensor]
+Frame = dict[str, Values]
+"""The measured fields that vary in time, by the name under which each counts."""
+
+
+@dataclass
+class Summaries:
+    """One for each sample of a batch, and the frames at its ends where a pair reaches into the next batch."""
+
+    samples: list[Summary]
+    first: Frame | None = None
+    last: Frame | None = None
+
+
+def changes(before: Frame, frame: Frame) -> Summary:
+    return {(name, True): moments_of(values, before[name]) for name, values in frame.items() if name in before}
 
 
 class Summarize(Stage):
-    """Its arguments are those of `compute_stats`."""
+    """`schema` is that of the samples, with their coordinates. With `frames`, those are what it is given, in order."""
 
     kind, action = "collate", "measure"
-    copies = 3  # A float64 copy of float32 values, and where they are NaN.
 
-    def __init__(self, keys: Any, channel_axis: Any, masks: Any) -> None:
+    def __init__(
+        self, keys: Any, axes: ChannelAxes, weighting: Weighting, schema: Schema, frames: Frames | None
+    ) -> None:
         self._keys = None if keys is None else required("compute_stats: keys", keys)
-        axes = by_name(channel_axis) if isinstance(channel_axis, Mapping) else {"": channel_axis}
-        self._axes = {name: axis if axis is None else axis_or_name("channel_axis", axis) for name, axis in axes.items()}
-        self._masks = {name: name_of(mask) for name, mask in by_name(masks or {}).items()}
+        self._axes, self._weighting, self._schema = axes, weighting, schema
+        self._follows = None if frames is None else np.append(frames.follows, False)
+        self._static = frozenset() if frames is None else frames.static
+        # A float64 copy of float32 values and where they are NaN, the frame before, and the moments of each cell.
+        self.copies = 3 + weighting.copies + 2 * (frames is not None) + 10 * axes.has_maps * (1 + (frames is not None))
+        for key in (key for key in self._keys or () if frames is not None and within(key, "target")):
+            if any(info.part for info in schema.values()):
+                raise DataError(
+                    f"compute_stats: tendencies take each frame once, whichever part of a window it is in, so there "
+                    f"is no {key!r}. Name the fields without their part."
+                )
 
     def run(self, batch: Batch) -> None:
-        batch.data = []
+        batch.data = found = Summaries([])
         for batch.at_fault, sample in enumerate(batch.samples()):  # noqa: B020
-            batch.data.append(self._summary(sample[0] if isinstance(sample, tuple) else sample, batch.schema))
+            measured, summary = self._values(sample[0] if isinstance(sample, tuple) else sample), Summary()
+            for name, values in measured:
+                accumulate(summary, (name, False), moments_of(values))
+            if self._follows is not None:
+                frame = {name: values for name, values in measured if self._varies(values.field)}
+                index = batch.keys.indices[batch.at_fault]
+                if found.last is not None:
+                    summary |= changes(found.last, frame)
+                elif self._follows[index]:
+                    found.first = frame
+                found.last = frame if self._follows[index + 1] else None
+            found.samples.append(summary)
 
-    def _summary(self, data: Any, schema: Schema) -> Summary:
+    def _varies(self, field: str) -> bool:
+        info = info_of(self._schema, field)
+        if any(other.part for other in self._schema.values()):
+            return info.part is not None
+        return info.origin not in self._static
+
+    def _values(self, data: Any) -> list[tuple[str, Values]]:
         if not isinstance(data, Mapping):
             raise DataError(f"compute_stats needs samples with named fields, not a {type(data).__name__}.")
         fields = {k: torch.as_tensor(v) for k, v in flatten(data).items() if isinstance(v, torch.Tensor | np.ndarray)}
-        pairs, summary = self._measured(fields, schema), Summary()
-        axes, masks = self._channel_axes(pairs, schema), expanded(self._masks, fields, "compute_stats: masks key")
-        for field, name in pairs:
-            value, info = fields[field], info_of(schema, field)
-            if value.is_complex():
-                raise DataError(f"field {field!r} is complex. Split it with torch.view_as_real in a transform.")
-            mask = None
-            if field in masks:
-                mask = _lined_up(field, fields, self._masks[masks[field]], int(info.part is not None))
-            # In a mix, only some members may pad.
-            elif info.mask and (info.mask in fields or not (schema.complete and info.mask in schema)):
-                mask = _lined_up(field, fields, info.mask, info.mask_axis)
-            axis = _from_end(field, value, axes[name], schema, pooled=name != field)
-            accumulate(summary, name, moments_of(field, value, axis, mask))
-        return summary
+        pairs = self._measured(fields, schema := self._schema)
+        for field in (field for field, _ in pairs if fields[field].is_complex()):
+            raise DataError(f"field {field!r} is complex. Split it with torch.view_as_real in a transform.")
+        names = [field for field, _ in pairs]
+        masks, weights = self._weighting.masks(names, fields, schema), self._weighting.weights(names, fields, schema)
+        return [
+            (name, Values(field, fields[field].detach(), axes, masks.get(field), weights.get(field)))
+            for (field, name), axes in zip(pairs, self._axes.of(pairs, fields, schema), strict=True)
+        ]
 
     def _measured(self, fields: Fields, schema: Schema) -> list[tuple[str, str]]:
         """Each field to measure, with the name under which it counts. Unasked, only a window's parts are pooled."""
@@ -83,57 +109,6 @@ class Summarize(Stage):
             )
         return pairs
 
-    def _channel_axes(self, pairs: list[tuple[str, str]], schema: Schema) -> dict[str, int | str | None]:
-        usual, infos = self._axes.get(""), [(name, info_of(schema, field)) for field, name in pairs]
-        axes = {name: usual for name, _ in infos}
-        if isinstance(usual, str) and any(usual in info.dims for _, info in infos):
-            named = [(name, info.dims) for name, info in infos if info.shape is not None and all(info.dims)]
-            axes |= {name: None for name, dims in named if usual not in dims}
-        for key in sorted(filter(None, self._axes), key=len):
-            if not (members := matching(key, axes)):
-                raise DataError(f"channel_axis has {key!r}, which is not measured. {choices(key, axes, 'Keys')}")
-            axes |= dict.fromkeys(members, self._axes[key])
-        return axes
-
 
 def _is_stored_apart(info: FieldInfo) -> bool:
     return info.origin is not None and info.part is None
-
-
-def _from_end(field: str, value: torch.Tensor, given: int | str | None, schema: Schema, *, pooled: bool) -> int | None:
-    if given is None:
-        return None
-    axis = axis_number(schema, field, given, value.shape)
-    if not -value.ndim <= axis < value.ndim:
-        raise DataError(
-            f"field {field!r} has shape {tuple(value.shape)}, with no axis {axis}. "
-            "Give channel_axis as a dict of the fields that have channels."
-        )
-    # Crops and subsampling count a frame's axes, so a 0 may be meant that way, and would pool all channels unnoticed.
-    # After a function of the user's, the first axis may be time no longer.
-    is_time = value.ndim > 1 and (len(value) == 1 or (pooled and schema.complete))
-    if info_of(schema, field).part and given in (0, -value.ndim) and is_time:
-        raise DataError(
-            f"channel_axis {axis} of {field!r}, of shape {tuple(value.shape)}, is the window's time. Name the "
-            "dimension or count from the end, and give channel_axis as a dict of the fields that have channels."
-        )
-    return axis % value.ndim - value.ndim
-
-
-def _lined_up(name: str, fields: Fields, mask_name: str, likely: int) -> torch.Tensor:
-    """The mask, lined up with the axes of the field that have its shape. Where several do, it starts at `likely`."""
-    if mask_name not in fields:
-        raise DataError(
-            f"compute_stats: for {name!r}, the mask {mask_name!r} is not a field. Keep it among the fields, or name "
-            f"another in masks. {choices(mask_name, fields, 'Fields')}"
-        )
-    shape, mask = fields[name].shape, fields[mask_name]
-    starts = [start for start in range(len(shape) + 1) if shape[start : start + mask.ndim] == mask.shape]
-    if len(starts) > 1:
-        starts = [start for start in starts if start in (likely, likely + len(shape))][:1]
-    if not starts:
-        raise DataError(
-            f"the mask {mask_name!r} of shape {tuple(mask.shape)} fits no axis of {name!r}, of shape {tuple(shape)}, "
-            "or several. Give masks one of the field's whole shape."
-        )
-    return mask.reshape((*mask.shape, *[1] * (len(shape) - starts[0] - mask.ndim)))
