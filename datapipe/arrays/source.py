@@ -169,6 +169,11 @@ def copy_selection(values: np.ndarray, selection: Selection, out: np.ndarray) ->
 
 def gather_slabs(values: np.ndarray, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
     """`Array.gather`, for values that are at hand."""
+    plain = values.flags.c_contiguous and values.flags.aligned and values.dtype == out.dtype
+    if depth and plain and places is None and out.size:
+        # With its default mode, `take` fills a buffer of its own first.
+        values.reshape(-1, *values.shape[depth:]).take(slabs, 0, out, mode="clip")
+        return
     out[... if places is None else places] = values[np.unravel_index(slabs, values.shape[:depth])] if depth else values
 
 
@@ -181,6 +186,9 @@ class MemoryArray(Array):
 
     def read(self, selection: Selection, out: np.ndarray) -> None:
         copy_selection(self._values, selection, out)
+
+    def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
+        gather_slabs(self._values, depth, slabs, out, places)
 
 
 class WholeArray(Array):
