@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from datapipe.readers.torch import TorchFormat, TorchReader
     from datapipe.readers.vtk.reader import VTKFormat, VTKReader
     from datapipe.readers.well.reader import WellFormat, WellReader
+    from datapipe.readers.xarray.reader import XarrayFormat, XarrayReader
     from datapipe.readers.zarr.reader import ZarrFormat, ZarrReader
 
 _MODULES = {
@@ -41,6 +42,8 @@ _MODULES = {
     "VTKReader": "vtk",
     "WellFormat": "well",
     "WellReader": "well",
+    "XarrayFormat": "xarray",
+    "XarrayReader": "xarray",
     "ZarrFormat": "zarr",
     "ZarrReader": "zarr",
 }
@@ -66,6 +69,8 @@ __all__ = [
     "VTKReader",
     "WellFormat",
     "WellReader",
+    "XarrayFormat",
+    "XarrayReader",
     "ZarrFormat",
     "ZarrReader",
     "open_reader",

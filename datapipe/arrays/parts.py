@@ -14,11 +14,12 @@ from datapipe.arrays.layout.options import ReadOptions
 from datapipe.arrays.source import Source
 from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import name_of
-from datapipe.base.options import check_names, check_options, one_of
+from datapipe.base.options import check_names, check_options, one_of, plain
 from datapipe.base.registry import resolve
 from datapipe.base.rng import is_user_code
 from datapipe.sources.detection import find_claimed, reader_class
 from datapipe.storage.discovery import is_pathless
+from datapipe.storage.held import is_references, reader_for, references_at, with_origins
 from datapipe.storage.location import Location, Origin
 
 _PART_KEYS = ("path", "format", "file_pattern", "storage_options")
@@ -106,7 +107,7 @@ def _has_format(reader: Any) -> bool:
 
 def find_parts(reader: Any, path: Any, pattern: str | None, storage: Any) -> dict[str, PathPart]:
     """The parts of `path` by label. Anything but a dict is one part, labelled ""."""
-    own = ReaderFormat(reader) if _has_format(reader) else None
+    own, path = ReaderFormat(reader) if _has_format(reader) else None, with_origins(path)
     if not isinstance(path, dict):
         format = own or _detected(reader, None, path, pattern, storage, "path")[0]
         return {"": _found(format, format, path, pattern, storage)}
@@ -165,6 +166,9 @@ def _detected(
     reader: Any, own: ReaderFormat | None, path: Any, pattern: str | None, storage: Any, role: str
 ) -> tuple[Format, Any]:
     """The format for a part that names none, and the format or reader class whose extensions find its files."""
+    if name := reader_for(path[0] if isinstance(path, list | tuple) and path else path):
+        usual = _format_of(kind := resolve("readers", name), role)
+        return own if own is not None and isinstance(own.inner, type(usual)) else usual, kind
     if is_pathless(path):
         if own is None:
             raise DataError(f"{role} is not a path, so its format can't be told. Pass format= with a Format for it.")
@@ -190,6 +194,8 @@ def _found(format: Format, claims: Any, path: Any, pattern: str | None, storage:
 def _origins(path: Any, claims: Any, pattern: str | None, storage: Any) -> tuple[list[list[Origin]], bool]:
     if isinstance(path, list | tuple) and path:
         return [found for item in path for found in _origins(item, claims, pattern, storage)[0]], False
+    if is_references(path):
+        path, storage = references_at(path, plain(storage)), None
     if not is_pathless(path):
         locations, single = find_claimed(path, claims, pattern, storage)
         return [[*locations]], single

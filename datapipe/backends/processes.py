@@ -22,7 +22,9 @@ from datapipe.base.errors import DataError, describe
 from datapipe.base.memory import Memory, raw_bytes
 from datapipe.base.options import flag, one_of
 from datapipe.pipeline.job import Job, Loaded
+from datapipe.plan.base import Plan
 from datapipe.sources.stream import StreamReader
+from datapipe.storage.held import fork_refusal
 
 _SHARED_FROM = 1 << 16
 _GRACE_SECONDS = 2.0
@@ -131,23 +133,34 @@ class TorchLoader(Backend):
     """Loads in worker processes, which suits readers that hold the GIL or are not thread-safe.
 
     Args:
-        start_method: "fork", "spawn" or "forkserver". The default is Python's.
+        start_method: "fork", "spawn" or "forkserver". The default is Python's, but "spawn" in the place of "fork" for
+            data that can't survive a fork, such as an Icechunk store or a lazy xarray Dataset.
         persistent_workers: Keep the workers between epochs.
     """
 
     name = "torch"
     _iterator: Any = None
     _loader: Any = None
+    _can_fork = True
 
     def __init__(self, start_method: str | None = None, persistent_workers: bool = True) -> None:
         methods = multiprocessing.get_all_start_methods()
         self.start_method = None if start_method is None else one_of("start_method", start_method, methods)
         self.persistent_workers = flag("persistent_workers", persistent_workers)
 
+    def open(self, job: Job, workers: Workers, plan: Plan | None = None) -> None:
+        origins = job.reader._source_locations if workers.count else ()
+        fragile = next((origin for origin in origins if not origin.survives_fork), None)
+        if fragile is not None and self.start_method == "fork":
+            raise fork_refusal(fragile)
+        self._can_fork = fragile is None
+        super().open(job, workers, plan)
+
     @property
     def _method(self) -> str:
         chosen = self.start_method or multiprocessing.get_start_method(allow_none=True)
-        return chosen or multiprocessing.get_all_start_methods()[0]
+        chosen = chosen or multiprocessing.get_all_start_methods()[0]
+        return "spawn" if chosen == "fork" and not self._can_fork else chosen
 
     def run(self, tasks: Iterator[Any]) -> Iterator[Loaded]:
         if not self.workers.count:

@@ -17,6 +17,7 @@ _BUILT_IN = {
         "vtk": "datapipe.readers.vtk.reader:VTKReader",
         "well": "datapipe.readers.well.reader:WellReader",
         "pdebench": "datapipe.readers.pdebench:PDEBenchReader",
+        "xarray": "datapipe.readers.xarray.reader:XarrayReader",
         "shards": "datapipe.readers.shards.reader:TensorShardsReader",
         "tar": "datapipe.readers.tar.reader:TarReader",
         "mds": "datapipe.readers.mds.reader:MDSReader",
@@ -34,6 +35,14 @@ DIALECTS = {
     "numpy": ("torch", "datapipe.readers.torch.is_torch_zip"),
 }
 """For a reader whose signature another's files have too: that other, and the function that tells its files."""
+OBJECTS = {
+    "xarray": (("xarray.Dataset", "xarray.DataArray"), "datapipe.readers.xarray.origin.XarrayOrigin"),
+    "zarr": (
+        ("zarr.abc.store.Store", "zarr.Group", "zarr.Array", "fsspec.FSMap"),
+        "datapipe.readers.zarr.held.StoreOrigin",
+    ),
+}
+"""For a reader that takes a library's objects in the place of paths: their classes, and the origin that wraps them."""
 
 
 def registered(kind: str) -> dict[str, str]:

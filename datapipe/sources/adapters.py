@@ -1,4 +1,4 @@
-"""Whatever users pass as data, as a reader: paths, and torch's map-style and iterable datasets."""
+"""Whatever users pass as data, as a reader: paths, xarray's and zarr's objects, and torch's datasets."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,6 +19,8 @@ from datapipe.sources.detection import open_reader
 from datapipe.sources.indexed import Reader
 from datapipe.sources.stream import StreamReader
 from datapipe.storage.discovery import natural
+from datapipe.storage.held import reader_for
+from datapipe.storage.location import Location
 
 
 class GivesBatches:
@@ -36,11 +38,12 @@ def _listed(source: Any) -> Any:
 
 
 def is_path(source: Any) -> bool:
+    """Whether `open_reader` takes it."""
     source = _listed(source)
     if isinstance(source, dict) and source and "_target_" not in source:
         return all(map(is_path, source.values()))
     paths = source if isinstance(source, list | tuple) and source else [source]
-    return all(isinstance(path, str | os.PathLike) for path in paths)
+    return all(isinstance(path, str | os.PathLike | Location) or reader_for(path) for path in paths)
 
 
 def as_reader(source: Any) -> Reader | StreamReader:

@@ -12,6 +12,7 @@ from datapipe.base.registry import DIALECTS, registered, resolve
 from datapipe.base.signatures import refuse_known_format
 from datapipe.sources.base import BaseReader
 from datapipe.storage.discovery import Found, find_files, has_marker, is_pathless
+from datapipe.storage.held import reader_for
 from datapipe.storage.location import Location
 
 _DEFAULTS = {"fields": None, "file_pattern": None, "sample_axis": "auto", "time_window": None}
@@ -27,7 +28,8 @@ def open_reader(path: Any, *, format: Any = None, **options: Any) -> Any:
     """Open `path` with the reader for its format, which is told by extension or else by signature.
 
     Args:
-        path: As for the readers: a file or store, a folder, a pattern, a list, a dict of these or a URL.
+        path: As for the readers: a file or store, a folder, a pattern, a list, a dict of these or a URL. An xarray
+            Dataset or DataArray and a zarr Store or Group count as files.
         format: A registered name such as "hdf5", a dotted class name or a `Format` object, where the format
             should not be guessed.
         **options: For the reader.
@@ -47,6 +49,8 @@ def choose_reader(path: Any, format: Any, options: Mapping[str, Any]) -> tuple[A
             return resolve("readers", _ANY_ARRAYS), options | {"format": format}
         return kind, options
     first = next(iter(path.values()), None) if isinstance(path, dict) else path
+    if name := reader_for(first[0] if isinstance(first, list | tuple) and first else first):
+        return resolve("readers", name), options
     if isinstance(first, dict) or is_pathless(first):
         return resolve("readers", _ANY_ARRAYS), options
     return reader_class(first, options.get("file_pattern"), options.get("storage_options")), options

@@ -57,7 +57,8 @@ class DataSpec(Spec):
             setattr(self, name, settings(kind, vars(given) if isinstance(given, kind) else given, name))
         for name in ("source", "val_source", "test_source"):
             source = getattr(self, name)
-            if isinstance(source, int | float) or source in ("", [], {}) or (name == "source" and source is None):
+            is_empty = isinstance(source, str | list | dict) and not source
+            if isinstance(source, int | float) or is_empty or (name == "source" and source is None):
                 raise DataError(f"{name} must be a path, a reader or a config with a _target_, not {source!r}.")
         if isinstance(self.source, dict) and self.source.keys() <= set(SPLITS):
             raise DataError("source is one data set. Give the other splits' files as val_source and test_source.")

@@ -15,6 +15,7 @@ from datapipe.sources.detection import open_reader
 from datapipe.sources.splitting import split_and_method
 from datapipe.spec.base import is_config
 from datapipe.spec.identity import SplitSource, files
+from datapipe.storage.held import with_origins
 
 _log = logging.getLogger("datapipe")
 
@@ -66,6 +67,7 @@ class Sources:
 
     def _config(self, place: str, source: Any) -> Any:
         """The reader's arguments, with a `_target_` unless they are for `open_reader`; or else the object given."""
+        source = with_origins(source, place) if is_path(source) else source
         if is_path(source) and is_config(self.source) and self.format is None:
             if "path" not in self.source:
                 raise DataError(f"{place} is a path, but source's config has no path to replace. Give a whole config.")

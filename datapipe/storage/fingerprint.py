@@ -28,7 +28,15 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(origins: Iterable[Origin], skip: Skip = lambda _: False) -> Fingerprint:
     """A digest of the names and lasting stamps of these origins, and of all files in those that are local folders."""
-    distinct = list({str(origin): origin for origin in origins}.values())
+    # Only a path's name tells it from others. Data in memory counts each time that it comes, and is read once.
+    names = {str(origin) if isinstance(origin, Location) else place: origin for place, origin in enumerate(origins)}
+    distinct, known = list(names.values()), dict[int, Hashable]()
+
+    def stamp_of(origin: Origin) -> Hashable:
+        if isinstance(origin, Location):
+            return _stamp(origin)
+        return known[id(origin)] if id(origin) in known else known.setdefault(id(origin), _stamp(origin))
+
     urls = [origin for origin in distinct if isinstance(origin, Location) and origin.remote]
     if len(urls) > _MAX_URLS:
         local = fingerprint((origin for origin in distinct if not getattr(origin, "remote", False)), skip)
@@ -37,8 +45,9 @@ def fingerprint(origins: Iterable[Origin], skip: Skip = lambda _: False) -> Fing
     digest, doubt, settled = hashlib.sha256(), None, 0.0
     files = (file for origin in distinct for file in files_in(origin, skip))
     while some := list(itertools.islice(files, _AT_ONCE)):
-        for file, stamp in zip(some, side_by_side(_stamp, some, waits=some[0].waits), strict=True):
+        for file, stamp in zip(some, side_by_side(stamp_of, some, waits=some[0].waits), strict=True):
             digest.update(ascii((str(file), stamp)).encode())
+            doubt = doubt or file.doubt
             if stamp is None:
                 doubt = doubt or f"{file} gives no ETag, time or other stamp of its contents"
             elif isinstance(file, LocalLocation) and isinstance(stamp, tuple) and not stamp[2] % 10**9:

@@ -18,6 +18,10 @@ class Origin(ABC):
     """What a format opens: a file, a store, or anything else that holds arrays. It must pickle, to reach workers."""
 
     __slots__ = ()
+    survives_fork = True
+    """Whether a forked process can read it. If not, worker processes are spawned."""
+    doubt: str | None = None
+    """Why `lasting_stamp` may stay the same after a change, if it may."""
 
     @abstractmethod
     def __str__(self) -> str:

@@ -77,7 +77,7 @@ class ShardedChunks(Chunks):
 
         def kept() -> dict[str, np.ndarray | None]:
             found = {}
-            for key, cells in wanted.items():
+            for key, cells in wanted.items() if self._store.shows_changes else ():
                 if not (known := key in self._kept and self._kept[key].value) or known[0] != stamps[key]:
                     continue
                 # A server has no stamp. It shows a change in its replies, and an absent chunk would need none.

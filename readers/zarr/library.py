@@ -1,6 +1,5 @@
 """Zarr arrays with uncommon codecs or dtypes, read by zarr-python from our own stores."""
 
-import asyncio
 import json
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -25,17 +24,18 @@ def library_array(store: Store, prefix: str, node: dict[str, Any], strict: bool,
         raise DataError(
             f"zarr-python can't read the array ({describe(error)}). Install the package that has its codec or type."
         ) from error
-    return _LibraryArray(array, **description)
+    return _LibraryArray(store, array, **description)
 
 
 class _LibraryArray(Array):
-    def __init__(self, array: Any, **description: Any) -> None:
+    def __init__(self, store: Store, array: Any, **description: Any) -> None:
         dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
         super().__init__(array.shape, dtype, chunks=array.chunks, **description)
         check_decoded_size(int(np.prod(array.chunks, dtype=object)) * dtype.itemsize, "one chunk")
-        self._array = array
+        self._store, self._array = store, array
 
     def read(self, selection: Selection, out: np.ndarray) -> None:
+        self._store.check_process()
         out[...] = self._array.oindex[selection] if selection else self._array[()]
 
 
@@ -64,7 +64,7 @@ class _OneArray(abc.Store):
             start, stop = byte_range.start, byte_range.end
         elif byte_range is not None:
             start = byte_range.offset if isinstance(byte_range, abc.OffsetByteRequest) else -byte_range.suffix
-        (data,) = await asyncio.to_thread(self._store.fetch, [(self._prefix + key, start, stop)])
+        data = await self._store.get((self._prefix + key, start, stop))
         if data is None and self._strict:
             raise DataError(f'chunk {key} is missing. Copy the store again, or pass missing_chunks="fill".')
         return None if data is None else prototype.buffer.from_bytes(bytes(data))
@@ -73,7 +73,7 @@ class _OneArray(abc.Store):
         return [await self.get(key, prototype, byte_range) for key, byte_range in key_ranges]
 
     async def exists(self, key: str) -> bool:
-        return key in self._documents or self._store.fetch([(self._prefix + key, 0, 1)])[0] is not None
+        return key in self._documents or await self._store.get((self._prefix + key, 0, 1)) is not None
 
     def _unsupported(self, *_: Any, **__: Any) -> NoReturn:
         raise PermissionError("This store only reads the keys of one array.")

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from datapipe.arrays import ArrayReader, Format, Location, Source
+from datapipe.arrays.layout.catalog import errors_naming
 from datapipe.base.errors import DataError
 from datapipe.base.limits import MAX_HEADER_BYTES, check_header_size, check_tree
 from datapipe.base.options import one_of
+from datapipe.readers.zarr.anemoi import describe_anemoi, is_anemoi, normalization
 from datapipe.readers.zarr.arrays import as_array
-from datapipe.readers.zarr.stores import Store, open_store
-
-_DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
+from datapipe.readers.zarr.stores import DOCUMENTS, Store, open_store
+from datapipe.storage.held import HeldOrigin
 
 Node = dict[str, Any]
 """An array's or group's metadata. One of version 2 gets version 3's "node_type" and "attributes"."""
@@ -20,15 +21,15 @@ Node = dict[str, Any]
 class ZarrFormat(Format):
     """Zarr stores of version 2 or 3. `missing_chunks` is as for `ZarrReader`."""
 
-    origin_type = Location
+    origin_type = (Location, HeldOrigin)
     extensions = (".zarr", ".zarr.zip", ".zip")
     markers = ("zarr.json", ".zgroup", ".zarray", ".zmetadata")
 
     def __init__(self, *, missing_chunks: str = "fill") -> None:
         self.missing_chunks = one_of("missing_chunks", missing_chunks, ("fill", "error"))
 
-    def open(self, origin: Location) -> Source:
-        store = open_store(origin)
+    def open(self, origin: Any) -> Source:
+        store = _store_of(origin)
         source = Source(resources=[store])
         for count, (path, node) in enumerate(_nodes(store, source)):
             check_tree(path, count)
@@ -42,7 +43,10 @@ class ZarrFormat(Format):
                     source.left_out[path or "data"] = array
                 else:
                     source.arrays[path or "data"] = array
-        source.cf = any(any(array.dims) for array in source.arrays.values()) and not _is_anemoi(source)
+        if is_anemoi(source):
+            describe_anemoi(source)
+        else:
+            source.cf = any(any(array.dims) for array in source.arrays.values())
         return source
 
 
@@ -50,6 +54,7 @@ class ZarrReader(ArrayReader, format=ZarrFormat()):
     """Reads Zarr stores of version 2 or 3, sharded or zipped. A store whose root is an array has the field "data".
 
     Args:
+        path: As for `ArrayReader`. Any zarr `Store`, `Group` or `Array` may stand for a path.
         missing_chunks: "fill" reads an absent chunk as the fill value, as the format says. "error" refuses it, which
             is sound only for a store written with `write_empty_chunks=True`.
         **options: As for `ArrayReader`.
@@ -58,18 +63,31 @@ class ZarrReader(ArrayReader, format=ZarrFormat()):
     def __init__(self, path: Any, *, missing_chunks: str = "fill", **options: Any) -> None:
         super().__init__(path, format=ZarrFormat(missing_chunks=missing_chunks), **options)
 
+    def normalization(self, *, min_std: float = 0.0) -> dict[str, Any]:
+        """The arguments with which `Normalize` standardizes an Anemoi data set's variables by its own statistics.
 
-def _is_anemoi(source: Source) -> bool:
-    """Its arrays have named dimensions, but their fill value of 0 is a real value, such as the equator's latitude."""
-    return {"data", "dates"} <= source.arrays.keys() and not source.attrs.keys().isdisjoint(
-        ["variables", "name_to_index"]
-    )
+        Args:
+            min_std: Smaller deviations are raised to this.
+        """
+        entry = self._catalog.entry(0)
+        with errors_naming(entry):
+            return normalization(entry.layout, min_std)
+
+
+def _store_of(origin: Any) -> Store:
+    if isinstance(origin, Location):
+        return open_store(origin)
+    if origin.reader != "zarr":
+        raise DataError("this is not a Zarr store. Pass it to open_reader.")
+    from datapipe.readers.zarr.held import HeldStore  # It imports zarr-python, which a path may never need.
+
+    return HeldStore(origin)
 
 
 def _nodes(store: Store, source: Source) -> Iterator[tuple[str, Node]]:
     root = _read_nodes(store, [""])[0]
     # Consolidated metadata can be stale, so it is used only where listing is slow or impossible.
-    if store.location.remote and (listed := _consolidated(store, root)):
+    if store.lists_slowly and (listed := _consolidated(store, root)):
         yield from listed
         return
     if root is None:
@@ -102,7 +120,7 @@ def _below(store: Store, path: str, node: Node, source: Source) -> Iterator[tupl
 def _read_nodes(store: Store, paths: list[str]) -> list[Node | None]:
     # Reading a little past the limit shows that a file is too large. Servers and zip files are asked for whole objects.
     limit = MAX_HEADER_BYTES + 1 if store.watch("") else None
-    keys = [f"{path}/{name}".lstrip("/") for path in paths for name in _DOCUMENTS]
+    keys = [f"{path}/{name}".lstrip("/") for path in paths for name in DOCUMENTS]
     documents = {
         key: _parsed(key, data) for key, data in zip(keys, store.fetch([(k, None, limit) for k in keys]), strict=True)
     }
@@ -110,7 +128,7 @@ def _read_nodes(store: Store, paths: list[str]) -> list[Node | None]:
 
 
 def _node(documents: dict[str, Any], path: str) -> Node | None:
-    current, array, group, attrs = (documents.get(f"{path}/{name}".lstrip("/")) for name in _DOCUMENTS)
+    current, array, group, attrs = (documents.get(f"{path}/{name}".lstrip("/")) for name in DOCUMENTS)
     if current is not None or (array is None and group is None):
         return current
     return {**(array or group or {}), "node_type": "array" if array else "group", "attributes": attrs or {}}

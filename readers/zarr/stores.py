@@ -1,5 +1,6 @@
 """Where a Zarr store's keys live: in a folder, under a URL or in a zip file."""
 
+import asyncio
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,19 +11,31 @@ from datapipe.storage.fetching import Needs, read_items
 from datapipe.storage.location import Piece
 from datapipe.storage.zipped import ZipMembers
 
+DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
 _NODE_FILES = ("zarr.json", ".zgroup", ".zarray")
 _CHUNK_NAME = re.compile(r"c|\.zattrs|(c\.)?[0-9]+(\.[0-9]+)*")
 
 
 class Store:
+    location: Any
+    shows_changes = True
+    """Whether a key that is written again is noticed, by a stamp or in a server's reply."""
+
     def __init__(self, location: Location) -> None:
-        self.location = location
+        self.location, self.lists_slowly = location, location.remote
 
     def fetch(self, pieces: Sequence[Piece]) -> list[Any]:
         return read_items(self._read, pieces)
 
     def _read(self, pieces: Sequence[Piece]) -> list[Any]:
         return self.location.fetch(pieces)
+
+    async def get(self, piece: Piece) -> Any:
+        """For zarr-python's loop."""
+        return (await asyncio.to_thread(self.fetch, [piece]))[0]
+
+    def check_process(self) -> None:
+        """Refuse to be read where that would hang."""
 
     def add_needs(self, pieces: Sequence[Piece], size: int, needs: Needs) -> None:
         needs.add_items(self._read, pieces, size)
