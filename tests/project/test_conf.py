@@ -13,6 +13,7 @@ import scipy.io
 import torch
 import zarr
 from example_runs import write_well
+from held_stores import references, write_anemoi
 from hydra.errors import ConfigCompositionException, InstantiationException
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
@@ -181,6 +182,26 @@ def test_era5_unpacks_each_netcdf_file_and_joins_them_around_a_gap(time):
         write_netcdf(f"era5_{first}.nc", variables, **(legacy if time == "time" else {}))
     batch = load("reader=era5", "reader.path=era5_*.nc", "reader.fields=[t2m]")
     assert batch["target", "t2m"][:, 0, 0, 0].tolist() == [272, 273, 274, 279]
+
+
+@covers("reader/xarray")
+def test_the_xarray_config_reads_what_xarray_opens():
+    write_netcdf("a.nc", {"u": (("case", "x"), ROWS)})
+    batch = load("reader=xarray", "reader.dataset.filename_or_obj=a.nc", "reader.select={case:[3,1]}")
+    assert batch["u"].tolist() == ROWS[[3, 1]].tolist()
+
+
+@covers("reader/kerchunk")
+def test_the_kerchunk_config_follows_references():
+    stored = references(pytest.importorskip("xarray").Dataset({"u": (("case", "x"), ROWS)}), Path("a.nc").absolute())
+    assert load("reader=kerchunk", f"reader.storage_options.fo={stored}")["u"].tolist() == ROWS.tolist()
+
+
+@covers("reader/anemoi")
+def test_the_anemoi_preset_reads_variables_by_name():
+    write_anemoi("a.zarr", steps=4)
+    batch = load("reader=anemoi", "reader.path=a.zarr", "+reader.select.variable=[z_500,2t]")
+    assert batch["target", "data"][:, 0, :, 0].tolist() == [[102, 2], [103, 3]]
 
 
 @covers("reader/era5_hdf5")
