@@ -40,6 +40,7 @@ nav:
       - guides/dates.md
       - guides/joins.md
       - guides/splits.md
+      - guides/mixing.md
       - guides/transforms.md
       - guides/statistics.md
       - guides/ragged.md

@@ -15,6 +15,7 @@ from datapipe.pipeline.dataset import Dataset
 from datapipe.pipeline.images import gpu_normalize
 from datapipe.pipeline.multi import MultiDataset
 from datapipe.pipeline.ragged import ConcatCollator, PadCollator
+from datapipe.plan.by_source import BySource
 from datapipe.plan.order import Shuffle, Weighted, WindowShuffle
 from datapipe.selection.crops import Crop
 from datapipe.selection.subsampling import Subsampling
@@ -47,6 +48,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Backend",
     "BatchRequest",
+    "BySource",
     "ConcatCollator",
     "Crop",
     "DaliLoader",

@@ -213,5 +213,5 @@ class CarriedGlobals:
 
 
 def is_user_code(thing: object) -> bool:
-    """Whether `thing` may draw from a global generator. Built-in code never does."""
-    return not type(thing).__module__.startswith("datapipe.")
+    """Whether `thing` may draw from a global generator. Built-in code never does, unless it calls a user's."""
+    return not type(thing).__module__.startswith("datapipe.") or getattr(thing, "_calls_user_code", False)

@@ -1,6 +1,5 @@
 """The loader: it joins a dataset, a plan and a backend, and owns the epoch and the saved position."""
 
-import functools
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from time import perf_counter
@@ -12,15 +11,15 @@ from datapipe.base.errors import DataError
 from datapipe.base.options import integer, plain
 from datapipe.base.ranks import joined_ranks, resolve_rank
 from datapipe.loader.options import LoaderOptions, check_option_names
+from datapipe.loader.planning import indexed_plan, members_kept_apart
 from datapipe.loader.position import Position
 from datapipe.loader.trainers import LoaderSampler, TrainerEpochs
-from datapipe.pipeline.composition import split_records
 from datapipe.pipeline.dataset import Dataset
-from datapipe.pipeline.delivery import DeviceStage, LoaderStats, check_keys
+from datapipe.pipeline.delivery import DeviceStage, LoaderStats, check_keys, marks_of
 from datapipe.pipeline.job import Job
+from datapipe.pipeline.multi import MarkSource
 from datapipe.plan.base import Batching, Plan
-from datapipe.plan.indexed import IndexedPlan
-from datapipe.plan.order import Extent, Order, SamplerOrder, Sequential, Shuffle, WindowShuffle
+from datapipe.plan.order import Order
 from datapipe.plan.stream import StreamPlan
 from datapipe.sources.adapters import GivesBatches, is_path
 from datapipe.sources.indexed import Reader
@@ -34,7 +33,7 @@ class DataLoader(GivesBatches):
     Args:
         dataset: A Dataset, a Reader or StreamReader, a path, or any torch dataset.
         batch_size: The samples in a batch of this rank.
-        shuffle: A bool, or an order: `Shuffle()`, `WindowShuffle(...)` or `Weighted(...)`.
+        shuffle: A bool, or an order: `Shuffle()`, `WindowShuffle(...)`, `Weighted(...)` or `BySource(...)`.
         seed: The seed of the order and of every draw. It must be equal on all ranks.
         sampler: Gives the order of all ranks together, in place of `shuffle`.
         drop_last: Leave out the samples that don't fill an epoch's last step.
@@ -104,9 +103,11 @@ class DataLoader(GivesBatches):
             replace=replacing,
             memory_budget=options.memory_budget,
         )
+        if members := members_kept_apart(self.dataset, options.shuffle):
+            self._job = self._job.with_stages([*self._job.stages, MarkSource(members)])
         self._open(*resolve_rank(options.rank, options.world_size))
         stream_workers = self._plan.workers if isinstance(self._plan, StreamPlan) else None
-        self._device_stage = DeviceStage(self.dataset, options.max_failures, stream_workers, options.mask_key)
+        self._device_stage = DeviceStage(self.dataset, options.max_failures, stream_workers, marks_of(self._job))
         self._run: Generator[Any, None, None] | None = None
         self._position = Position.at(self._plan.start(0))
         self._trainer_epochs = TrainerEpochs()
@@ -119,7 +120,7 @@ class DataLoader(GivesBatches):
         backend = choose_backend(options.backend, reader)
         plan: Plan
         if isinstance(reader, Reader):
-            plan = _indexed_plan(reader, batching, options, backend)
+            plan = indexed_plan(reader, batching, options, backend)
         else:
             plan = StreamPlan(batching, reader.shuffle_buffer, bool(options.shuffle), self._workers.count)
         backend.open(self._job, self._workers, plan)
@@ -260,23 +261,3 @@ def plain_copy(loader: DataLoader, /, **changes: Any) -> DataLoader:
     fresh = DataLoader(loader.dataset, **vars(loader._options) | changes)
     fresh._borrows_files = True
     return fresh
-
-
-def _indexed_plan(reader: Reader, batching: Batching, options: LoaderOptions, backend: Backend) -> IndexedPlan:
-    order: Order
-    shuffle = options.shuffle
-    if options.sampler is not None:
-        order = SamplerOrder(options.sampler)
-    elif isinstance(shuffle, bool):
-        order = Sequential() if not shuffle else WindowShuffle() if reader._reads_whole_shards else Shuffle()
-    else:
-        order = shuffle
-    order = backend.order(order, explicit=shuffle is not True)
-    return IndexedPlan(
-        batching,
-        Extent(len(reader), reader._block_sizes),
-        order,
-        adaptable=shuffle is True,
-        replacing=options.on_error == "replace",
-        splits=functools.partial(split_records, reader),
-    )

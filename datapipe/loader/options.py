@@ -11,7 +11,8 @@ from datapipe.base.batch import Stage
 from datapipe.base.errors import DataError
 from datapipe.base.options import byte_count, check_names, flag, integer, one_of
 from datapipe.pipeline.ragged import ConcatCollator, PadCollator
-from datapipe.plan.order import BATCH_SAMPLER_ADVICE, Order, as_order, check_sampler
+from datapipe.plan.choice import as_order
+from datapipe.plan.order import BATCH_SAMPLER_ADVICE, Order, check_sampler
 
 _TRAINING = {"training": True}
 _IN_PLACE_OF_TORCHS = {

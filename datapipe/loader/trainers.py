@@ -98,7 +98,7 @@ class LoaderSampler:
         return plan
 
     def __len__(self) -> int:
-        return self.__indexed().pass_length
+        return self.__indexed().pass_samples
 
     def __iter__(self) -> Iterator[int]:
         return self.__indexed().pass_indices(self.__loader._position.epoch)

@@ -31,6 +31,18 @@ def member_holding(source: Any, index: int) -> range | np.ndarray:
     return np.flatnonzero(np.isin(indices, found))
 
 
+def member_sizes(source: Any) -> list[int] | None:
+    """How many of the samples come from each member of the outermost mix, if they do so one after the other."""
+    members = _members(source)
+    if isinstance(source, Concatenation | torch.utils.data.ConcatDataset):
+        return [len(member) for member in members] or None
+    if members:
+        return member_sizes(members[0])
+    if isinstance(source, Subset) and (sizes := member_sizes(source.reader)):
+        return np.diff(source.indices.searchsorted(offsets_of(sizes))).tolist()
+    return None
+
+
 def split_records(source: Any) -> list[SplitRecord]:
     """The outermost splits in `source`, in order."""
     if (view := _view(source)) is not None:

@@ -16,6 +16,7 @@ from datapipe.base.schema import FieldInfo
 from datapipe.pipeline.dataset import Dataset
 from datapipe.pipeline.device import SideStream, seeded
 from datapipe.pipeline.job import Job, Loaded
+from datapipe.pipeline.multi import MarkSource, MultiDataset
 from datapipe.pipeline.ragged import Collator
 from datapipe.transforms.chain import Chain
 
@@ -82,6 +83,12 @@ def _on_host(results: Iterator[Loaded]) -> Iterator[Loaded]:
         yield loaded
 
 
+def marks_of(job: Job) -> list[str]:
+    """The fields that the loader adds to each batch."""
+    sources = [stage.key for stage in job.stages if isinstance(stage, MarkSource)]
+    return [job.mask_key, *sources] if job.mask_key else sources
+
+
 def check_keys(dataset: Dataset, job: Job) -> None:
     """Raise for a key that the transforms name, and that neither the samples nor this job's batches will have."""
     if not (dataset.transforms or dataset.batch_transforms):
@@ -91,17 +98,21 @@ def check_keys(dataset: Dataset, job: Job) -> None:
     schema = dataset._checked_schema()
     if not dataset.batch_transforms or any(stage.changes_fields for stage in job.stages):
         return
-    added = [job.mask_key] if job.mask_key else []
+    added = marks_of(job)
     for stage in job.stages:
         added += stage.added_fields(schema) if isinstance(stage, Collator) else []
-    Chain(dataset.batch_transforms, schema.with_fields(dict.fromkeys(added, FieldInfo())))
+    fields = dict.fromkeys(added, FieldInfo())
+    Chain(dataset.batch_transforms, schema.with_fields(fields))
+    for member in dataset.datasets if isinstance(dataset, MultiDataset) else ():
+        if member.batch_transforms:
+            Chain([*dataset.transforms, *member.batch_transforms], member._checked_schema().with_fields(fields))
 
 
 class DeviceStage:
     """Runs the device stage, enforces the limit on failures and keeps the statistics."""
 
-    def __init__(self, dataset: Dataset, max_failures: int, stream_workers: int | None, mask_key: str | None) -> None:
-        self._mask_key, self._home = mask_key, HomeThread()
+    def __init__(self, dataset: Dataset, max_failures: int, stream_workers: int | None, marks: list[str]) -> None:
+        self._marks, self._home = marks, HomeThread()
         self._dataset, self._stage = dataset, dataset._chains()[1]
         self._max_failures, self._stream_workers = max_failures, stream_workers
         self._on_gpu = dataset.device is not None and dataset.device.type == "cuda"
@@ -165,11 +176,11 @@ class DeviceStage:
         start = perf_counter()
         data = self._dataset._moved(loaded.data)
         middle = perf_counter()
-        mask = data[self._mask_key] if self._mask_key else None
+        marks = {key: data[key] for key in self._marks} if isinstance(data, MutableMapping) else {}
         with globals_restored() if (seeds := self._seeds()) else nullcontext():
             loaded.data = self._stage.on_batch(data, loaded.keys, loaded.grouping, seeds)
-        if mask is not None and isinstance(loaded.data, MutableMapping):
-            loaded.data[self._mask_key] = mask  # A transform that keeps only some fields would drop it.
+        for key, mark in marks.items() if isinstance(loaded.data, MutableMapping) else ():
+            loaded.data[key] = mark  # A transform that keeps only some fields would drop it.
         loaded.transform_seconds += perf_counter() - middle
         return middle - start
 

@@ -1,20 +1,22 @@
 """Several datasets as one."""
 
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from datapipe.base.batch import Batch, Stage
 from datapipe.base.errors import DataError, listing
 from datapipe.base.options import plain
-from datapipe.base.rng import BatchKeys
-from datapipe.base.runs import offsets_of, places_by_run, runs_holding
+from datapipe.base.rng import BatchKeys, current_scope
+from datapipe.base.runs import offsets_of, places_by_run, run_holding, runs_holding
 from datapipe.base.schema import Schema, mixed
 from datapipe.pipeline.dataset import Dataset
 from datapipe.sources.base import BaseReader
 from datapipe.sources.indexed import Reader, Route
 from datapipe.sources.routing import RoutingReader
+from datapipe.transforms.base import as_list
 from datapipe.transforms.chain import Chain
 
 
@@ -26,7 +28,7 @@ class MultiDataset(Dataset):
     Args:
         *datasets: Datasets, readers or paths, or one list of them. A list of only paths is the files of one dataset.
         transforms: Run on every sample, after its own dataset's.
-        batch_transforms: As for `Dataset`. A batch mixes the datasets, so they can have none of their own.
+        batch_transforms: As for `Dataset`. They follow a dataset's own, which need a loader with `BySource`.
         device: As for `Dataset`. The default is the datasets' own.
         pin_memory: As for `Dataset`.
     """
@@ -47,10 +49,8 @@ class MultiDataset(Dataset):
         for number, dataset in enumerate(self.datasets):
             if not isinstance(dataset.reader, Reader):
                 raise DataError(f"Dataset {number} is a stream, and MultiDataset needs datasets with a length.")
-            if dataset.batch_transforms:
-                raise DataError(
-                    f"Dataset {number} has batch_transforms, but batches mix the datasets. Give them to MultiDataset."
-                )
+            if members_batch_transforms(dataset):
+                raise DataError(f"Dataset {number} is a mix whose members have batch_transforms. List them here.")
         devices = {dataset.device for dataset in self.datasets} - {None}
         if device is None and len(devices) > 1:
             raise DataError(
@@ -58,10 +58,12 @@ class MultiDataset(Dataset):
             )
         if pin_memory is None and any(dataset.pin_memory for dataset in self.datasets):
             pin_memory = True
+        reader = Concatenation(self.datasets)
+        own = [MembersBatchTransforms(self.datasets)] if reader._has_batch_transforms else []
         super().__init__(
-            Concatenation(self.datasets),
+            reader,
             transforms=transforms,
-            batch_transforms=batch_transforms,
+            batch_transforms=[*own, *as_list(batch_transforms, "batch_transforms")],
             device=next(iter(devices), None) if device is None else device,
             pin_memory=pin_memory,
         )
@@ -80,6 +82,47 @@ def _lists_datasets(given: Any) -> bool:
     return isinstance(given, list | tuple) and any(issubclass(kind, kinds) for kind in set(map(type, given)))
 
 
+class MembersBatchTransforms:
+    """The first batch transform of a mix. It runs those of the member that the batch is from."""
+
+    def __init__(self, datasets: Sequence[Dataset]) -> None:
+        self._chains = [dataset._chains()[1] for dataset in datasets]
+        self._offsets = offsets_of([len(dataset) for dataset in datasets])
+        self._calls_user_code = any(chain.runs_user_code for chain in self._chains)
+        self.members = [number for number, chain in enumerate(self._chains) if chain]
+        """Those that have any."""
+
+    def __call__(self, data: Any) -> Any:
+        scope = current_scope()
+        assert scope is not None
+        keys = scope.keys if isinstance(scope.keys, BatchKeys) else BatchKeys.of(scope.keys)
+        members, indices = runs_holding(self._offsets, keys.indices)
+        return self._chains[members[0]].on_batch(data, keys.derived(indices, "member"), scope.grouping, seeds=False)
+
+    def __repr__(self) -> str:
+        return f"<batch_transforms of datasets {listing(self.members)}>"
+
+
+def members_batch_transforms(dataset: Dataset) -> MembersBatchTransforms | None:
+    return next((item for item in dataset.batch_transforms if isinstance(item, MembersBatchTransforms)), None)
+
+
+class MarkSource(Stage):
+    """Adds the field `dataset_index` to a batch that comes from one member, if the batch has named fields."""
+
+    kind, action = "collate", "batch"
+    key = "dataset_index"
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._offsets = offsets_of(sizes)
+
+    def run(self, batch: Batch) -> None:
+        if isinstance(batch.data, MutableMapping):
+            if self.key in batch.data.keys():  # noqa: SIM118
+                raise DataError(f"BySource adds {self.key!r}, which is already a field. Rename that field.")
+            batch.data[self.key] = torch.full((len(batch),), run_holding(self._offsets, batch.keys.indices[0])[0])
+
+
 class Concatenation(RoutingReader):
     """The reader of a `MultiDataset`."""
 
@@ -90,6 +133,7 @@ class Concatenation(RoutingReader):
         self._chains = [dataset._chains()[0] for dataset in datasets]
         self._offsets = offsets_of([len(member) for member in self._members])
         self._has_transforms = any(self._chains) or any(member._has_transforms for member in self._members)
+        self._has_batch_transforms = any(dataset.batch_transforms for dataset in datasets)
 
     def __len__(self) -> int:
         return int(self._offsets[-1])

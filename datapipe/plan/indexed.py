@@ -96,13 +96,22 @@ class IndexedPlan(Plan):
                 keys = BatchKeys(self.batching.seed, cursor.epoch, indices[low:high], occurrences[low:high])
                 yield Task(keys, int(padded and high >= len(positions)), 0, used[low:high])
 
+    @property
+    def pass_samples(self) -> int:
+        """How many `pass_indices` gives."""
+        return self.pass_length
+
+    def _without_repeats(self, indices: np.ndarray, occurrences: np.ndarray) -> np.ndarray:
+        return indices
+
     def pass_indices(self, epoch: int) -> Iterator[int]:
         """The samples of all ranks in the pass in which `epoch` starts."""
         number = self.start(epoch).position // self.pass_length if self._endless else epoch
         # A sampler's order keeps what it draws, and a look at it must not hide a later change to the sampler.
         lookup = copy.copy(self.order).lookup(self.extent, self.batching.seed, number)
         for first in range(0, self.pass_length, _PLANNED_AT_ONCE):
-            yield from lookup(np.arange(first, min(first + _PLANNED_AT_ONCE, self.pass_length)))[0].tolist()
+            positions = np.arange(first, min(first + _PLANNED_AT_ONCE, self.pass_length))
+            yield from self._without_repeats(*lookup(positions)).tolist()
 
     def _samples(self, epoch: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[UsedSamples | None]]:
         passes, within = np.divmod(positions, self.pass_length)

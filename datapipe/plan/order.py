@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from datapipe.base.errors import DataError
-from datapipe.base.options import integer, plain, settings
+from datapipe.base.options import integer, plain
 from datapipe.base.rng import SampleKey, globals_restored, hashed, seed_globals
 from datapipe.plan.permutation import permute
 from datapipe.plan.substitutes import UsedSamples
@@ -250,17 +250,3 @@ class SamplerOrder(Order):
 
     def state(self, extent: Extent) -> dict[str, Any]:
         return {"kind": "sampler", "length": self._length}
-
-
-def as_order(shuffle: Any) -> Order:
-    """The order that an object, or the dict of its arguments, stands for."""
-    if isinstance(shuffle, Order):
-        return shuffle
-    given = plain(shuffle)
-    if not isinstance(given, dict):
-        advice = " Pass it as sampler." if isinstance(shuffle, torch.utils.data.Sampler) else ""
-        raise DataError(
-            f"shuffle must be a bool, Shuffle(), WindowShuffle(...) or Weighted(...), not {shuffle!r}.{advice}"
-        )
-    kind: type[Order] = Weighted if "weights" in given else WindowShuffle if given else Shuffle
-    return settings(kind, given, "shuffle")

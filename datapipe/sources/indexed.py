@@ -96,6 +96,8 @@ class Reader(BaseReader, ABC):
     """Whether nothing else refers to the arrays that `_load_sample` returns, so that they need no copy."""
     _has_transforms = False
     """Whether any of its routes has transforms pending."""
+    _has_batch_transforms = False
+    """Whether it is a mix whose members have some, which only that mix's own Dataset can run."""
     _probed_fields: Schema | None = None
     _keeps_epoch = False
     _announced: tuple[int, int] | None = None

@@ -48,6 +48,8 @@ def split_and_method(reader: Any, fractions: Mapping[str, Any], seed: int, by: s
     reader, fractions = as_reader(reader), plain(fractions)
     if not isinstance(reader, Reader):
         raise DataError(f"{type(reader).__name__} is a stream and can't be split. Give each split its own files.")
+    if reader._has_batch_transforms:
+        raise DataError("A split of this mix would lose its members' batch_transforms. Split each before mixing them.")
     if not isinstance(fractions, Mapping) or not fractions:
         raise DataError(f'fractions must be a dict such as {{"train": 0.8, "val": 0.2}}, not {fractions!r}.')
     trajectories = reader._trajectory_sizes

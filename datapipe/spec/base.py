@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from datapipe.base.errors import DataError
 from datapipe.base.options import integer, plain, settings
+from datapipe.plan.by_source import BySource
 from datapipe.plan.order import Shuffle, WindowShuffle
 from datapipe.selection.crops import Crop
 from datapipe.selection.subsampling import Subsampling
@@ -31,7 +32,7 @@ def _simplified(value: Any) -> Any:
         return str(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "OUT":
         value = value.tolist()
-    if type(value) in (TimeWindow, Crop, Subsampling, Shuffle, WindowShuffle):
+    if type(value) in (TimeWindow, Crop, Subsampling, Shuffle, WindowShuffle, BySource):
         value = dataclasses.asdict(value)
     if isinstance(value, dict):
         return {key: _simplified(item) for key, item in value.items()}

@@ -11,8 +11,11 @@ from datapipe.base.ranks import from_all_ranks, resolve_rank, sharing_ranks
 from datapipe.loader.batch_size import find_batch_size
 from datapipe.loader.loader import DataLoader
 from datapipe.loader.options import OPTION_NAMES, TRAINING_OPTIONS
+from datapipe.pipeline.composition import member_sizes
 from datapipe.pipeline.dataset import Dataset
-from datapipe.plan.order import Weighted, as_order
+from datapipe.plan.by_source import BySource
+from datapipe.plan.choice import as_order
+from datapipe.plan.order import Weighted
 from datapipe.sources.indexed import Reader
 from datapipe.spec.cache import Work, materialized, statistics
 from datapipe.spec.identity import SplitSource
@@ -109,6 +112,9 @@ class Splits:
         order = built(self._loader.shuffle, "loader.shuffle")
         if materialize.shuffle and not isinstance(order, bool) and isinstance(as_order(order), Weighted):
             raise DataError("materialize.shuffle would move the samples away from their weights. Leave it out.")
+        self._by_source = not isinstance(order, bool) and isinstance(as_order(order), BySource)
+        if self._by_source and materialize.path is not None:
+            raise DataError("materialize would join the members that BySource keeps apart. Convert each by itself.")
         redo = materialize.path is not None and not materialize.freeze_draws
         return sources.open(self._transforms["transforms"], redo_subsampling=redo)
 
@@ -140,6 +146,8 @@ class Splits:
         if not isinstance(reader, Reader) and resolve_rank(*self.ranks)[1] > 1:
             raise DataError(f"The {name} split is a stream, which ranks can't share out exactly. Set materialize.path.")
         options.update(batch_size=policy.eval_batch_size or batch_size, seed=self._seed)
+        if self._by_source and member_sizes(reader) is not None:
+            options.update(shuffle=BySource(shuffle=False))
         return EvalLoader(dataset, **options)
 
     def batch_size(

@@ -105,7 +105,7 @@ def test_weights_give_each_dataset_its_share():
 
 def test_a_members_batch_transforms_are_not_silently_dropped():
     with pytest.raises(dp.DataError, match="Dataset 1 has batch_transforms"):
-        dp.MultiDataset(Counting(), dp.Dataset(Counting(), batch_transforms=Jitter()))
+        dp.DataLoader(dp.MultiDataset(Counting(), dp.Dataset(Counting(), batch_transforms=Jitter())))
 
 
 @pytest.mark.parametrize("by", ["trajectory", "file"])
