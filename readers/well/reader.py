@@ -1,11 +1,13 @@
 """The Well's data sets: finding their files and statistics. `well_layout` reads a file."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from datapipe.arrays import Location, Source
 from datapipe.base.errors import DataError, choices, describe, listing
+from datapipe.base.field_names import short_name
 from datapipe.base.options import flag, plain
 from datapipe.readers.hdf5.reader import open_hdf5
 from datapipe.readers.hdf5.trajectories import TrajectoryFormat, TrajectoryReader
@@ -51,12 +53,15 @@ class WellReader(TrajectoryReader, format=WellFormat()):
                 raise DataError(f"{folder} is a whole data set. Choose a part with split=: {listing(splits)}.")
         super().__init__(path, format=format, **options)
 
-    def normalization(self, stats_file: Any = None, *, min_std: float = 1e-4) -> dict[str, Any]:
+    def normalization(
+        self, stats_file: Any = None, *, min_std: float = 1e-4, tendencies: bool = False
+    ) -> dict[str, Any]:
         """The arguments with which `Normalize` standardizes this reader's fields by the published statistics.
 
         Args:
             stats_file: The default is the "stats.yaml" of the data set from which `split` was taken.
             min_std: Smaller deviations are raised to this.
+            tendencies: Give those of the change over one stored step, for the fields that vary in time.
         """
         import yaml
 
@@ -68,22 +73,52 @@ class WellReader(TrajectoryReader, format=WellFormat()):
             raise DataError("normalization needs stats_file, unless the reader has one data set's folder and a split.")
         if file.kind() != "file":
             raise FileNotFoundError(f"{file}: no such file. Download it, or make statistics with compute_stats.")
-        stored = dict.fromkeys(key.removeprefix("input/").removeprefix("target/") for key in self.field_names)
-        names = [name for name in stored if "/" not in name and name not in ("time", "boundary_conditions")]
+        components = self._components(timed=flag("tendencies", tendencies))
+        kinds = ("mean_delta", "std_delta") if tendencies else ("mean", "std")
         try:
             with file.blob().file() as stream:
                 stats = yaml.safe_load(stream)
-            means, stds = ({name: np.array(stats[kind][name], float) for name in names} for kind in ("mean", "std"))
+            means, stds = (
+                {name: _shaped(name, stats[kind][name], shape) for name, shape in components.items()} for kind in kinds
+            )
         except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
             raise DataError(
-                f"{file} must give a mean and a std for each of {listing(names)} "
+                f"{file} must give a {kinds[0]} and a {kinds[1]} for each of {listing(components)} "
                 f"({describe(error)}). Choose other fields, or make statistics with compute_stats."
             ) from error
         return {
-            "input_keys": names,
+            "input_keys": list(components),
             "means": {key: mean.tolist() for key, mean in means.items()},
             "stds": {key: np.maximum(std, min_std).tolist() for key, std in stds.items()},
         }
+
+    def _components(self, *, timed: bool) -> dict[str, tuple[Any, ...]]:
+        """For each physical field, the shape of its value at a point: (), (D,) or (D, D)."""
+        reading, found = self._catalog.reading, {}
+        for key, info in self._known_schema().items():
+            name = short_name(key)
+            is_physical = "/" not in name and name not in ("time", "date", "boundary_conditions")
+            if is_physical and ("time" in info.dims or not timed):
+                found[name] = tuple(n for n, dim in zip(info.shape or (), info.dims, strict=True) if dim is None)
+        if any(isinstance(axis, int) for axis in reading.select):
+            raise DataError(
+                "select has an axis number, so the published statistics may not match the components that are left. "
+                "Select by the names of dimensions, or make statistics with compute_stats."
+            )
+        if timed and reading.window and reading.window.step != 1:
+            raise DataError(
+                f"The published tendencies are over one stored step, and the window's step is {reading.window.step}. "
+                "Measure them with compute_stats(reader, tendencies=True)."
+            )
+        return found
+
+
+def _shaped(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """One number serves all components, and a tensor's may be stored flat, as its field may."""
+    found = np.array(values, float)
+    if found.size > 1 and found.shape not in (shape, (math.prod(shape),)):
+        raise ValueError(f"{name!r} has components of the shape {shape}, and statistics of {found.shape}")
+    return found.reshape(shape if found.size > 1 else ())
 
 
 def _splits(folder: Location) -> list[str]:

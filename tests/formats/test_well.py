@@ -152,3 +152,42 @@ def test_published_statistics_normalize_inputs_and_targets(path, tmp_path):
     assert sample["input", "velocity"][0, 0, 1].tolist() == pytest.approx([2e4, 20])
     with pytest.raises(DataError, match="forcing"):
         WellReader(path).normalization(tmp_path / "toy" / "stats.yaml")
+
+
+def published(path, **changes):
+    means = {"density": 3, "speed": 1, "stress": [[1, 2], [3, 4]]}
+    stats = {"mean": means, "std": means, "mean_delta": {"density": 5, "stress": [4, 3, 2, 1]}}
+    stats["std_delta"] = {"density": 0, "stress": [[2, 2], [4, 8]]}
+    (file := path.with_name("stats.yaml")).write_text(OmegaConf.to_yaml(stats | changes))
+    return file
+
+
+def test_each_component_of_a_tensor_has_its_own_published_statistics(path):
+    reader, own = WellReader(path, fields=["stress", "speed"], time_window={"inputs": 2}), np.array([[1, 2], [3, 4]])
+    scaled = dp.Dataset(reader, transforms=dp.Normalize(**reader.normalization(published(path))))[1][0]
+    np.testing.assert_allclose(scaled["input", "stress"], (arrays(reader, 1)["input/stress"] - own) / own, rtol=1e-6)
+    with pytest.raises(DataError, match=r"'stress' has components of the shape \(2, 2\), and statistics of \(2,\)"):
+        reader.normalization(published(path, mean={"speed": 1, "stress": [1, 2]}))
+    with pytest.raises(DataError, match="select has an axis number"):
+        WellReader(path, fields=["stress"], select={-1: [1, 0]}).normalization(published(path))
+
+
+def test_published_tendencies_cover_the_fields_that_vary_over_one_stored_step(path):
+    reader = WellReader(path, fields=["density", "speed", "stress"], time_window={"inputs": 1})
+    assert reader.normalization(published(path), tendencies=True) == {
+        "input_keys": ["density", "stress"],
+        "means": {"density": 5, "stress": [[4, 3], [2, 1]]},
+        "stds": {"density": 1e-4, "stress": [[2, 2], [4, 8]]},
+    }
+    with pytest.raises(DataError, match="the window's step is 2"):
+        reader.with_window(step=2).normalization(published(path), tendencies=True)
+
+
+def test_measured_tendencies_stay_within_a_trajectory_and_keep_a_tensors_components(path):
+    fields = ["stress", "speed"]
+    stored = np.stack([data["stress"].double() for data, _ in WellReader(path, fields=fields)])
+    reader = WellReader(path, fields=fields, time_window={"inputs": 3})
+    stats = dp.compute_stats(reader, channel_axis={"stress": [-2, -1]}, tendencies=True)
+    np.testing.assert_allclose(stats["stress"].std, stored.std((0, 1, 2, 3)))
+    np.testing.assert_allclose(stats["stress"].delta_mean, np.diff(stored, axis=1).mean((0, 1, 2, 3)))
+    assert (stats.samples, stats["stress"].delta_std, stats["speed"].delta_std) == (12, [[0, 0], [0, 0]], None)
