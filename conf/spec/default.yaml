@@ -24,7 +24,9 @@ normalize:
   input_keys: []
   method: mean_std
   channel_axis: null
+  tendencies: false
   masks: null
+  weights: null
   stats_file: null
   cache_dir: null
 normalized_transforms: null

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 import typer
 
@@ -117,7 +118,19 @@ def stats(
     output: Annotated[Path, typer.Option("--output", "-o", help="The JSON file to write.")] = Path("stats.json"),
     keys: Annotated[list[str] | None, typer.Option("--keys", "-k", help="The default is every float field.")] = None,
     channel_axis: Annotated[
-        list[str] | None, typer.Option(metavar="[KEY=]AXIS", help="The axis or dimension that is measured per entry.")
+        list[str] | None,
+        typer.Option(
+            metavar="[KEY=]AXIS", help="The axis or dimension that is measured per entry. Several make a map."
+        ),
+    ] = None,
+    tendencies: Annotated[
+        bool, typer.Option("--tendencies", help="Also measure the change over one time step.")
+    ] = False,
+    weights: Annotated[
+        list[str] | None, typer.Option(metavar="[KEY=]FIELD", help="Cell areas, or 'latitude' for a regular grid.")
+    ] = None,
+    masks: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=FIELD", help="The field that is False where values don't count.")
     ] = None,
     fields: Fields = None,
     sample_axis: SampleAxis = None,
@@ -126,25 +139,53 @@ def stats(
 ) -> None:
     """Write each field's mean, deviation and range, for Normalize. Under torchrun the ranks share the work."""
     with process_group() as shared, open_dataset(path, fields, sample_axis, options) as source:
-        axes = _channel_axes(names(channel_axis) or [])
         found = compute_stats(
-            source, names(keys), channel_axis=axes, output=output, progress=True, num_workers=num_workers
+            source,
+            names(keys),
+            channel_axis=_channel_axes(channel_axis),
+            tendencies=tendencies,
+            output=output,
+            masks=_field_by_key("--masks", masks, needs_key=True),
+            weights=_field_by_key("--weights", weights, needs_key=False),
+            progress=True,
+            num_workers=num_workers,
         )
         if shared and torch.distributed.get_rank():
             return
-    rows = ([name, *map(_numbers, (field.mean, field.std, field.min, field.max))] for name, field in found.items())
-    show_table(["field", "mean", "std", "min", "max"], rows)
-    say(f"Wrote the statistics of {found.samples:,} samples to {output}")
+    columns = ["mean", "std", "min", "max", *["delta_mean", "delta_std"] * tendencies]
+    rows = ([name, *(_numbers(getattr(field, column)) for column in columns)] for name, field in found.items())
+    show_table(["field", *columns], rows)
+    say(f"Wrote the statistics of {_counted(found.samples, 'frame' if tendencies else 'sample')} to {output}")
 
 
-def _channel_axes(given: list[str]) -> Any:
-    pairs = (item.rpartition("=")[::2] for item in given)
-    axes = {key: int(axis) if axis.removeprefix("-").isdecimal() else axis for key, axis in pairs}
-    return axes.get("") if axes.keys() <= {""} else axes
+def _by_key(given: list[str] | None) -> dict[str, list[str]]:
+    """The values of a `[KEY=]VALUE` option. Those with no key are under an empty one."""
+    found: dict[str, list[str]] = {}
+    for key, _, value in (item.rpartition("=") for item in names(given) or ()):
+        found.setdefault(key, []).append(value)
+    return found
 
 
-def _numbers(values: Any) -> str:
-    listed = values if isinstance(values, list) else [values]
+def _channel_axes(given: list[str] | None) -> dict[str, Any]:
+    found = {}
+    for key, values in _by_key(given).items():
+        axes = [int(axis) if axis.removeprefix("-").isdecimal() else axis for axis in dict.fromkeys(values)]
+        found[key] = axes if len(axes) > 1 else axes[0]
+    return found
+
+
+def _field_by_key(option: str, given: list[str] | None, *, needs_key: bool) -> dict[str, str]:
+    found = _by_key(given)
+    for key, fields in found.items():
+        if len(fields) > 1 or (needs_key and not key):
+            raise DataError(f"{option} takes one field for each key, as in KEY={fields[0]}, not {','.join(fields)}.")
+    return {key: fields[0] for key, fields in found.items()}
+
+
+def _numbers(values: Any) -> str | None:
+    if values is None:
+        return None
+    listed = np.ravel(values)
     return " ".join(f"{value:.5g}" for value in listed[:4]) + " ..." * (len(listed) > 4)
 
 

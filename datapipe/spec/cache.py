@@ -81,7 +81,9 @@ def statistics(source: SplitSource, wanted: NormalizeSpec, shards_path: str | No
             Dataset(source.reader, transforms=source.transforms, pin_memory=False),
             wanted.input_keys,
             channel_axis=wanted.channel_axis,
+            tendencies=wanted.tendencies,
             masks=wanted.masks,
+            weights=wanted.weights,
             distributed=work.sharing > 1,
             num_workers=work.workers_for(source.reader),
             seed=work.seed,
@@ -105,7 +107,7 @@ def _stats_file(
     if asked is None and recipe.doubt:
         return None, None  # A change could go unnoticed, so keeping them is left for the user to ask for.
     folder = Path(asked or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "datapipe", "stats"))
-    name = digest([name, wanted.input_keys, wanted.channel_axis, wanted.masks, seed])
+    name = digest([name, wanted.input_keys, wanted.channel_axis, wanted.masks, wanted.tendencies, wanted.weights, seed])
     return _place(recipe, folder, name, "stats-{}.json"), recipe.doubt
 
 

@@ -92,7 +92,7 @@ class NormalizeSpec(Spec):
     """Scale `input_keys` in every split by the training split's statistics. With no keys, nothing is scaled.
 
     Attributes:
-        channel_axis: As for `compute_stats`, like `masks`.
+        channel_axis: As for `compute_stats`, like `masks`, `tendencies` and `weights`.
         stats_file: Statistics to use as they are, in place of measuring.
         cache_dir: Where measured statistics are kept. The default is beside the shards, or else the user's cache.
     """
@@ -103,16 +103,22 @@ class NormalizeSpec(Spec):
     masks: Any = None
     stats_file: str | None = None
     cache_dir: str | None = None
+    _: KW_ONLY
+    tendencies: bool = False
+    weights: Any = None
 
     def _check(self) -> None:
         self.input_keys = list(names_of(self.input_keys, "input_keys"))
         one_of("method", self.method, ("mean_std", "min_max"))
-        self._optional(int | str | dict, "an axis number, a dimension's name, or a dict of them by key", "channel_axis")
+        axes = "an axis number, a dimension's name, a list of them, or a dict of these by key"
+        self._optional(int | str | list | dict, axes, "channel_axis")
+        self._optional(str | dict, 'the name of a field, "latitude", or a dict of these by key', "weights")
+        flag("tendencies", self.tendencies)
         self._optional(dict, "a dict from keys to the fields that mask them", "masks")
         self._optional(str, "a path", "stats_file", "cache_dir")
         self._needs("input_keys")
-        for name in ("channel_axis", "masks", "cache_dir"):
-            if self.stats_file is not None and getattr(self, name) is not None:
+        for name in ("channel_axis", "masks", "cache_dir", "tendencies", "weights"):
+            if self.stats_file is not None and getattr(self, name) is not getattr(NormalizeSpec, name):
                 raise DataError(f"{name} has no effect with stats_file, since nothing is measured. Leave one out.")
 
 

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -6,10 +7,11 @@ import pytest
 from PIL import Image
 from real_data import DATA, needs_real_data
 from toys import write_hdf5
+from weather import era5, saved
 
 import datapipe as dp
 from datapipe.cli import main
-from datapipe.readers import TensorShardsReader
+from datapipe.readers import TensorShardsReader, open_reader
 
 
 @pytest.fixture
@@ -79,6 +81,21 @@ def test_stats_writes_what_normalize_reads(command):
     assert dp.Stats.load("stats.json")["u"].mean == [23, 24]
 
 
+def test_stats_takes_maps_tendencies_weights_and_masks(command):
+    data = era5(steps=5)
+    saved(data.assign(area=data.orography, sea=data.land == 0), Path("era5.nc"))
+    options = "--keys temperature,t2m --channel-axis level,latitude --tendencies --weights area --masks t2m=sea"
+    assert "5 frames" in command("stats", "era5.nc", "--sample-axis", "time", *options.split())
+    assert dp.Stats.load("stats.json") == dp.compute_stats(
+        open_reader("era5.nc", sample_axis="time"),
+        ["temperature", "t2m"],
+        channel_axis=["level", "latitude"],
+        tendencies=True,
+        weights="area",
+        masks={"t2m": "sea"},
+    )
+
+
 def test_convert_writes_a_configs_view_as_shards(command, tmp_path):
     (tmp_path / "view.yaml").write_text(
         "{_target_: datapipe.Dataset, reader: '???', transforms: [{_target_: datapipe.Rename, mapping: {u: v}}]}"
@@ -113,6 +130,8 @@ def test_backend_list_says_why_a_runtime_is_missing(command, monkeypatch):
         ("inspect a.h5 --plot a.xyz", "not supported"),
         ("stats a.h5 --keys v", "'v' is not a field"),
         ("stats a.h5 --channel-axis last", "no dimension 'last'"),
+        ("stats a.h5 --masks u", "KEY=u"),
+        ("stats a.h5 --tendencies", "need a time_window or dates"),
         ("convert a.h5 out --precision int8", "precision can't be"),
     ],
 )

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
+from weather import era5, saved
 
 import datapipe as dp
 from datapipe.readers import open_reader
-from tests.support.weather import era5, saved
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "stats-v2.json"
 STATE, STATIC, GRID = ["temperature", "t2m", "sst"], ["orography", "land"], ["latitude", "longitude"]
