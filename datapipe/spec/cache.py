@@ -18,12 +18,13 @@ from datapipe.pipeline.dataset import Dataset
 from datapipe.selection.subsampling import as_groups, subsample
 from datapipe.shards.digest import digest
 from datapipe.shards.format import INDEX_NAME
+from datapipe.shards.probing import contents, fixed_transforms, probes
 from datapipe.shards.recipe import Recipe, stamp_of_links
 from datapipe.shards.writer import write_shards
 from datapipe.sources.base import BaseReader
 from datapipe.sources.detection import open_reader
 from datapipe.sources.indexed import Reader
-from datapipe.spec.identity import SplitSource, contents, files, fixed_transforms, identity, probes
+from datapipe.spec.identity import SplitSource, files, identity
 from datapipe.spec.sections import MaterializeSpec, NormalizeSpec
 from datapipe.stats.compute import compute_stats
 from datapipe.stats_file import Stats

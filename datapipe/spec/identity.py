@@ -1,31 +1,21 @@
-"""Telling whether a source or a transform has changed since an earlier run, and whether it is random."""
+"""Telling whether a source or a transform has changed since an earlier run."""
 
 import functools
-import itertools
-import random
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-
-from datapipe.base.field_names import flatten
-from datapipe.base.rng import SampleKey, Scope, globals_restored, seed_globals
-from datapipe.selection.subsampling import evenly_spaced
-from datapipe.shards.digest import GENERATORS, Digest, digest
+from datapipe.base.rng import globals_restored
+from datapipe.shards.digest import Digest, digest
+from datapipe.shards.probing import contents, probes
 from datapipe.shards.recipe import Recipe
 from datapipe.sources.adapters import is_path
 from datapipe.sources.base import BaseReader
-from datapipe.sources.indexed import Reader
-from datapipe.sources.stream import Share
 from datapipe.storage.discovery import locate
 from datapipe.storage.location import Location
-from datapipe.transforms.base import Compose
 from datapipe.transforms.chain import Chain
 
-_PROBES = 3
 _KEPT = re.compile(r"(train|val|test|stats)-[0-9a-f]{24}(\.json)?")
 
 
@@ -45,26 +35,6 @@ class SplitSource:
         unused = ("storage_options", "coordinated_subsampling")
         config = {name: value for name, value in sorted(self.config.items()) if name not in unused}
         return [Digest([self.whole, config]), *map(Digest, self.transforms)]
-
-
-def probes(reader: Any, epoch: int = 0) -> list[tuple[Any, SampleKey]]:
-    """The first, middle and last samples, or a stream's first few, with their keys."""
-    with globals_restored():
-        seed_globals(epoch)
-        if not isinstance(reader, Reader):
-            items = itertools.islice(reader._keyed_items(Share(number=epoch), shuffle=False), _PROBES)
-            return [(reader._sample_keyed(item, key)[0], key) for item, key in items]
-        found = []
-        for key in (SampleKey(0, epoch, index) for index in evenly_spaced(len(reader), _PROBES)):
-            try:
-                found.append((reader._read_keyed(key)[0], key))
-            except Exception as error:
-                raise reader._sample_failure(key.sample, error) from error
-        return found
-
-
-def contents(samples: Sequence[tuple[Any, SampleKey]]) -> str:
-    return digest([sorted(flatten(data).items()) if isinstance(data, Mapping) else data for data, _ in samples])
 
 
 def files(reader: Any, config: Mapping[str, Any]) -> Sequence[Location]:
@@ -89,35 +59,3 @@ def identity(source: SplitSource, reader: Any, count: int) -> tuple[str, Recipe]
     # Subsampling that is redone afterwards is not stored.
     subsampling = None if reader is source.whole else source.config["coordinated_subsampling"]
     return digest([recipe.name, subsampling, seen]), recipe
-
-
-def fixed_transforms(reader: Any, transforms: Sequence[Callable[[Any], Any]]) -> int:
-    """How many transforms come before the first that touches a generator, or that does not repeat its result."""
-    first, second = probes(reader), probes(reader)
-    with globals_restored():
-        for count, transform in enumerate(transforms):
-            schema = Chain(transforms[:count], reader._labelled_schema()).schema
-            own = Digest(transform).holding(GENERATORS)
-            for samples in (first, second):
-                for place, (data, key) in enumerate(samples):
-                    before = _states(own)
-                    with Scope([key], "probe", schema=schema) as scope:
-                        samples[place] = Compose([transform])(data), key
-                    if scope._generators or _states(own) != before:
-                        return count
-            if contents(first) != contents(second):
-                return count
-    return len(transforms)
-
-
-def _states(generators: list[Any]) -> str:
-    """A digest of where these generators and the global ones have got to."""
-
-    def state(generator: Any) -> Any:
-        if isinstance(generator, np.random.Generator):
-            return generator.bit_generator.state
-        if isinstance(generator, random.SystemRandom):
-            return generator.random()  # It has no state, so holding one counts as drawing.
-        return hash(generator.getstate()[1]) if hasattr(generator, "getstate") else generator.get_state()
-
-    return digest([state(generator) for generator in (random, np.random, torch.default_generator, *generators)])
