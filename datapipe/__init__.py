@@ -17,6 +17,8 @@ from datapipe.pipeline.multi import MultiDataset
 from datapipe.pipeline.ragged import ConcatCollator, PadCollator
 from datapipe.plan.by_source import BySource
 from datapipe.plan.order import Shuffle, Weighted, WindowShuffle
+from datapipe.predictions.labelled import to_xarray
+from datapipe.predictions.tiles import stitch
 from datapipe.selection.crops import Crop
 from datapipe.selection.subsampling import Subsampling
 from datapipe.selection.windows import TimeWindow
@@ -78,6 +80,8 @@ __all__ = [
     "find_batch_size",
     "gpu_normalize",
     "split",
+    "stitch",
+    "to_xarray",
     "write_shards",
 ]
 __all__ += transforms.__all__
