@@ -1,12 +1,13 @@
 """Loading the samples of a catalog of files: what the array readers and the reader of tensor shards share."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from datapipe.arrays.filling import read_parts
 from datapipe.arrays.layout.catalog import Catalog
+from datapipe.arrays.layout.dating import Dating
 from datapipe.arrays.layout.index import SampleIndex
 from datapipe.arrays.layout.slots import Entries
 from datapipe.arrays.needs import add_needs, chunk_waste
@@ -26,6 +27,8 @@ class CatalogReader(Reader):
     _fresh_samples = True
     _catalog: Catalog
     _index: SampleIndex
+    _dating: Dating
+    """Only array readers have it."""
 
     @abstractmethod
     def _stored_schema(self, labels: bool) -> Schema:
@@ -102,3 +105,15 @@ class CatalogReader(Reader):
 
     def _release_handles(self) -> None:
         self._catalog.close()
+
+
+class Numbering(NamedTuple):
+    """An array reader's files, where in them each sample lies, and its dates."""
+
+    catalog: Catalog
+    samples: SampleIndex
+    dating: Dating
+
+
+def numbering_of(reader: CatalogReader) -> Numbering:
+    return Numbering(reader._catalog, reader._index, reader._dating)
