@@ -5,13 +5,13 @@ from contextlib import closing
 
 import numpy as np
 
+from datapipe.arrays.catalogued import Numbering
 from datapipe.arrays.layout.catalog import errors_naming
 from datapipe.arrays.layout.clock import read_times
 from datapipe.arrays.layout.coordinates import base_name, holds_dates, is_time, named_by, nearest, part_of
 from datapipe.arrays.layout.fields import as_text
 from datapipe.arrays.layout.labelled import coordinates_of
 from datapipe.arrays.layout.sample import Layout
-from datapipe.arrays.reader import ArrayReader
 from datapipe.arrays.source import Array
 from datapipe.base.earth import LATITUDES, LONGITUDES
 from datapipe.base.errors import DataError
@@ -24,8 +24,8 @@ _LEADS = (LEAD, "step", "lead_time", "forecast_period")
 class StoredCoordinates:
     """Those of the samples `indices`, which lie along `dim`. Each is read once, however many fields have it."""
 
-    def __init__(self, reader: ArrayReader, indices: np.ndarray, dim: str) -> None:
-        self._catalog, self._at, self._dim = reader._catalog, stored_starts(reader, indices), dim
+    def __init__(self, numbering: Numbering, indices: np.ndarray, dim: str) -> None:
+        self._catalog, self._at, self._dim = numbering.catalog, stored_starts(numbering, indices), dim
         self._read: dict[str, Described] = {}
 
     def of(self, layout: Layout, name: str, cells: Mapping[str, np.ndarray | None]) -> dict[str, Described]:

@@ -60,8 +60,8 @@ def to_xarray(
     """
     xarray = require("xarray", "xarray")
     samples = Samples(metadata, reader)
-    reader, layout = samples.reader, samples.layout
-    windowed = reader._catalog.reading.window is not None
+    numbering, layout = samples.numbering, samples.layout
+    windowed = numbering.catalog.reading.window is not None
     tensors = {name: _on_host(values) for name, values in tensors_of(prediction, samples, channels).items()}
     variables = _in_stored_units(variables_of(tensors, layout, like, windowed), normalize, samples)
     frames = None
@@ -73,12 +73,12 @@ def to_xarray(
     taken = {dim for own in dims for dim in own}
     if windowed and (clash := taken & {TIME, LEAD}):
         raise DataError(f"The fields have a dimension {clash.pop()!r} beside the window's. Select one value of it.")
-    front = TIME if windowed or (TIME not in taken and calendar_of(reader)) else SAMPLE
+    front = TIME if windowed or (TIME not in taken and calendar_of(numbering)) else SAMPLE
     steps = max(variable.steps or 0 for variable in variables)
-    times = window_times(reader, indices, steps) if windowed else sample_times(reader, indices, front)
+    times = window_times(numbering, indices, steps) if windowed else sample_times(numbering, indices, front)
     _check_dates(tensors, samples, times, frames)
 
-    stored, data, coords = StoredCoordinates(reader, indices, front), {}, dict[str, Described]()
+    stored, data, coords = StoredCoordinates(numbering, indices, front), {}, dict[str, Described]()
     for name, variable, own in zip(_names(variables), variables, dims, strict=True):
         values, found = _placed(variable, own, samples, frames, stored)
         attrs = {} if variable.field is None else attributes_of(layout.fields[variable.field].array)
@@ -217,7 +217,7 @@ def _check_dates(
     """A prediction that still has the batch's dates shows whether it belongs to this metadata."""
     dates = next((tensors[name] for name in ("target/date", "date") if name in tensors), None)
     ours = times.get(VALID_TIME) or times.get(TIME)
-    if dates is None or ours is None or ours.encoding is None or not samples.reader._adds_dates:
+    if dates is None or ours is None or ours.encoding is None or "date" in samples.layout.fields:
         return
     seconds = (dates if frames is None else dates[[frame[0] for frame in frames]]).numpy()
     calendar = ours.encoding["calendar"]
@@ -231,6 +231,6 @@ def _check_dates(
 def _file_attributes(samples: Samples, variables: Sequence[Variable]) -> dict[str, Any]:
     """Those of the file, or of the part whose grid is predicted."""
     first = variables[0]
-    part = part_of(first.axes[-1][0] if first.axes else first.name, samples.reader._catalog.reading.labels)
+    part = part_of(first.axes[-1][0] if first.axes else first.name, samples.numbering.catalog.reading.labels)
     prefix, attrs = f"{part}/" if part else "", samples.layout.source.attrs
     return portable({name.removeprefix(prefix): value for name, value in attrs.items() if name.startswith(prefix)})

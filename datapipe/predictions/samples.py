@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from datapipe.arrays.catalogued import numbering_of
 from datapipe.arrays.layout.sample import Layout
 from datapipe.arrays.reader import ArrayReader
 from datapipe.base.errors import DataError, listing
-from datapipe.sources.routing import RoutingReader
+from datapipe.pipeline.dataset import Dataset
+from datapipe.pipeline.multi import Concatenation
 from datapipe.sources.splitting import Subset
 
 _USED = ("index", "original_index", "dataset_index", "padding", "source_index", "time_index", "source_filename")
@@ -35,8 +37,11 @@ class Samples:
         self.reader = _array_reader(reader, {entry.get("dataset_index") for entry in real})
         # A sample from tensor shards remembers its number in the reader that they were written from.
         self.indices = np.array([entry.get("original_index", entry["index"]) for entry in real], np.int64)
+        self.numbering = numbering_of(self.reader)
         self._check(real)
-        self.layout: Layout = self.reader._layout_of(int(self.indices[0]))
+        files, rows, _ = self.numbering.samples.locate(self.indices[:1])
+        layout = self.numbering.catalog.entry(int(files[0])).layout
+        self.layout: Layout = layout.of_row(int(rows[0])) if layout.ragged else layout
         if self.layout.patches and any("crop_start" not in entry for entry in real):
             raise DataError("The reader has a crop, but the metadata has no 'crop_start'. Pass the loader's metadata.")
         self.starts = np.array([entry.get("crop_start", []) for entry in real], np.int64)
@@ -46,15 +51,18 @@ class Samples:
         way_out = "Pass the reader or split that the loader read, with the same window."
         if outside := [index for index in self.indices.tolist() if not 0 <= index < len(self.reader)]:
             raise DataError(f"The metadata is of sample {outside[0]}, but the reader has {len(self.reader)}. {way_out}")
-        for index, entry in zip(self.indices.tolist(), entries, strict=True):
-            own = self.reader._get_sample_metadata(index)
+        catalog, (files, rows, times) = self.numbering.catalog, self.numbering.samples.locate(self.indices)
+        for place, (index, entry) in enumerate(zip(self.indices.tolist(), entries, strict=True)):
+            row, time = int(rows[place]), None if times is None else int(times[place])
+            own = catalog.metadata(int(files[place]), row if time is None else time)
+            own = own | {"source_index": row, "time_index": time}
             keys = ["time_index", *([] if "original_index" in entry else ["source_index", "source_filename"])]
             for key in (key for key in keys if key in entry and key in own and entry[key] != own[key]):
                 raise DataError(
                     f"Sample {index} has the {key} {entry[key]!r} in the metadata and {own[key]!r} in the reader. "
                     f"{way_out}"
                 )
-            if "crop_start" in entry and "crop_start" not in own:
+            if "crop_start" in entry and catalog.reading.crop is None:
                 raise DataError(f"The metadata has a 'crop_start', but the reader has no crop. {way_out}")
 
     def rows_of(self, name: str, values: torch.Tensor) -> torch.Tensor:
@@ -112,10 +120,10 @@ def _array_reader(given: Any, members: set[int | None]) -> ArrayReader:
         )
     reader, member = given, members.pop()
     while not isinstance(reader, ArrayReader):
-        if isinstance(reader, Subset) or hasattr(reader, "batch_transforms"):
+        if isinstance(reader, Subset | Dataset):
             reader = reader.reader
-        elif isinstance(reader, RoutingReader) and member is not None:
-            reader, member = reader._members[member], None
+        elif isinstance(reader, Concatenation) and member is not None:
+            reader, member = reader.readers[member], None
         else:
             raise DataError(
                 f"A {type(reader).__name__} does not say where on a grid its samples lie. Pass a reader of array "

@@ -139,7 +139,7 @@ def blended(tiles: torch.Tensor, starts: np.ndarray, axes: Sequence[CutAxis]) ->
     weight = torch.tensor(functools.reduce(np.multiply.outer, ramps), **real)  # type: ignore[arg-type]
     weights = weight.new_zeros(totals)
     for piece, *cells in zip(pieces, *(axis.cells(starts) for axis in axes), strict=True):
-        at = (..., *(torch.from_numpy(own).to(tiles.device) for own in np.ix_(*cells)))
+        at: Any = (..., *(torch.from_numpy(own).to(tiles.device) for own in np.ix_(*cells)))
         if mixes:
             # A running mean, unlike a sum that is divided at the end, gives back exactly what all tiles agree on.
             piece, before, seen = piece.to(dtype), whole[at], weights[at]

@@ -1,11 +1,14 @@
 """When each sample starts, and how far ahead its predicted steps lie."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from datapipe.arrays.catalogued import Numbering
+from datapipe.arrays.layout.dating import Dating
 from datapipe.arrays.layout.index import StoredAt, WindowIndex
-from datapipe.arrays.reader import ArrayReader
+from datapipe.arrays.layout.survey import number_samples
 from datapipe.base.dates import EPOCH, as_dates, milliseconds
 from datapipe.base.errors import DataError
 
@@ -31,40 +34,40 @@ def durations(seconds: np.ndarray) -> np.ndarray:
     return np.round(seconds * 1e3).astype(np.int64).astype("m8[ms]").astype("m8[ns]")
 
 
-def calendar_of(reader: ArrayReader) -> str | None:
+def calendar_of(numbering: Numbering) -> str | None:
     """None if its samples have no dates."""
     try:
-        return reader._dating.calendar
+        return numbering.dating.calendar
     except DataError:
         return None
 
 
-def stored_starts(reader: ArrayReader, indices: np.ndarray) -> StoredAt:
+def stored_starts(numbering: Numbering, indices: np.ndarray) -> StoredAt:
     """Where each sample is stored or, for a window, its last input."""
-    if not isinstance(index := reader._index, WindowIndex):
+    if not isinstance(index := numbering.samples, WindowIndex):
         return index.locate(indices)
     rows, first = index.first_frames(indices)
     return index.stored_at(rows, first + index.offsets[0][-1])
 
 
-def sample_times(reader: ArrayReader, indices: np.ndarray, dim: str) -> dict[str, Described]:
+def sample_times(numbering: Numbering, indices: np.ndarray, dim: str) -> dict[str, Described]:
     """The coordinate of samples that are no windows, which lie along `dim`."""
     if dim == SAMPLE:
-        return {SAMPLE: Described((SAMPLE,), indices // reader._tiles)}
-    return {TIME: dated((TIME,), reader._dating.starts(indices), reader._dating.calendar)}
+        return {SAMPLE: Described((SAMPLE,), indices // numbering.samples.tiles)}
+    return {TIME: dated((TIME,), numbering.dating.starts(indices), numbering.dating.calendar)}
 
 
-def window_times(reader: ArrayReader, indices: np.ndarray, steps: int) -> dict[str, Described]:
+def window_times(numbering: Numbering, indices: np.ndarray, steps: int) -> dict[str, Described]:
     """The coordinates of `steps` predicted frames of each window. Those past its targets go on at its `step`."""
-    index, calendar = reader._index, calendar_of(reader)
+    index, calendar = numbering.samples, calendar_of(numbering)
     assert isinstance(index, WindowIndex)
     window = index.window
     # Other samples are looked at too, so that a batch of one month is not taken for evenly spaced data.
-    probed = np.arange(0, min(len(reader), _PROBED * index.tiles), index.tiles)
-    times, units = _frame_times(reader, np.concatenate([indices, probed]), calendar)
+    probed = np.arange(0, min(index.size, _PROBED * index.tiles), index.tiles)
+    times, units = _frame_times(numbering, np.concatenate([indices, probed]), calendar)
     starts = times[: len(indices), window.inputs - 1]
     valid = times[: len(indices), window.inputs : window.inputs + steps]
-    spacing = _spacing(reader, times, calendar)
+    spacing = _spacing(numbering, times, calendar)
     if spacing is not None:
         ahead = spacing[0] + spacing[1] * np.arange(steps)
         valid = np.concatenate([valid, starts[:, None] + ahead[valid.shape[1] :]], 1)
@@ -85,13 +88,13 @@ def window_times(reader: ArrayReader, indices: np.ndarray, steps: int) -> dict[s
     return found
 
 
-def _frame_times(reader: ArrayReader, indices: np.ndarray, calendar: str | None) -> tuple[np.ndarray, dict[str, Any]]:
+def _frame_times(numbering: Numbering, indices: np.ndarray, calendar: str | None) -> tuple[np.ndarray, dict[str, Any]]:
     """For each window, its frames' dates, or else their stored times, or else their numbers. Then the attributes."""
-    index, catalog = reader._index, reader._catalog
+    index, catalog = numbering.samples, numbering.catalog
     assert isinstance(index, WindowIndex)
     offsets = np.concatenate(index.offsets)
     if calendar:
-        return reader._dating.of_frames(indices, offsets), {}
+        return numbering.dating.of_frames(indices, offsets), {}
     rows, first = index.first_frames(indices)
     files, _, steps = index.stored_at(rows.repeat(len(offsets)), (first[:, None] + offsets).ravel())
     assert steps is not None
@@ -103,9 +106,9 @@ def _frame_times(reader: ArrayReader, indices: np.ndarray, calendar: str | None)
     return values.reshape(len(indices), -1), {"units": units} if units else {}
 
 
-def _spacing(reader: ArrayReader, times: np.ndarray, calendar: str | None) -> tuple[float, float] | None:
+def _spacing(numbering: Numbering, times: np.ndarray, calendar: str | None) -> tuple[float, float] | None:
     """The window's lead and step in the units of `times`, if those are the same for all of these windows."""
-    index, given = reader._index, reader._catalog.reading.window
+    index, given = numbering.samples, numbering.catalog.reading.window
     assert isinstance(index, WindowIndex) and given is not None
     distances = given.step if given.lead is None else given.lead, given.step
     if calendar and all(isinstance(distance, str) for distance in distances):
@@ -113,8 +116,9 @@ def _spacing(reader: ArrayReader, times: np.ndarray, calendar: str | None) -> tu
         return lead, step
     offsets, window = np.concatenate(index.offsets), index.window
     if not offsets.max():  # One frame shows no distance.
-        longer = reader.with_window(inputs=2)
-        return _spacing(longer, _frame_times(longer, np.arange(min(len(longer), _PROBED)), calendar)[0], calendar)
+        catalog = numbering.catalog.with_window(dataclasses.replace(given, inputs=2))
+        longer = Numbering(catalog, pairs := number_samples(catalog), Dating(catalog, pairs))
+        return _spacing(longer, _frame_times(longer, np.arange(min(pairs.size, _PROBED)), calendar)[0], calendar)
     # The tick comes from a fixed window, so that rounding in the stored times gives every batch the same leads.
     elapsed = times - times[:, :1]
     tick = elapsed[-1, offsets.argmax()] / offsets.max()
