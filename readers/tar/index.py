@@ -1,11 +1,6 @@
 """Where each member of an uncompressed tar lies. It is found once and kept in the user's cache folder."""
 
 import contextlib
-import hashlib
-import io
-import json
-import logging
-import os
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,14 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datapipe.base.atomic import write_atomically
 from datapipe.base.errors import DataError
+from datapipe.readers.index_cache import index_path, load_index, save_index
 from datapipe.readers.tar.format import BLOCK, headers, opened, samples
 from datapipe.storage.location import Blob, Location
 
 _VERSION = 1
 _MEMBER = np.dtype([("offset", "<i8"), ("size", "<i8"), ("checksum", "<u4"), ("extension", "<u4")])
-_log = logging.getLogger("datapipe")
 
 
 class Entry(NamedTuple):
@@ -57,11 +51,6 @@ class TarIndex(NamedTuple):
         return {self.extensions[row[3]]: Entry(*row[:3]) for row in self.members[start:stop].tolist()}
 
 
-def index_folder(given: str | os.PathLike[str] | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "datapipe", "tar-index")
-    return Path(os.path.expanduser(default if given is None else given))
-
-
 def _identity(blob: Blob) -> str:
     return repr((_VERSION, blob.stamp if blob.location.remote else blob.location.lasting_stamp()))
 
@@ -69,12 +58,12 @@ def _identity(blob: Blob) -> str:
 def index_of(location: Location, folder: Path) -> TarIndex:
     """The cached index if it is sound and current, and otherwise a new one."""
     blob = location.blob()
-    path = folder / f"{hashlib.sha256(os.fsencode(str(location))).hexdigest()[:32]}.npz"
+    path = index_path(folder, location)
     with contextlib.closing(blob):
-        index = _load(path)
+        index = load_index(path, TarIndex)
         if index is None or index.identity != _identity(blob) or not _fits(index, blob):
             index = _scan(blob)
-            _save(index, path)
+            save_index(path, index._asdict(), "A tar")
     return index
 
 
@@ -114,23 +103,3 @@ def _scan(blob: Blob) -> TarIndex:
             bounds.append((len(rows), len(keys)))
     arrays = np.array(rows, _MEMBER), np.array(bounds, np.int64), np.frombuffer(keys, np.uint8)
     return TarIndex(current, list(numbers), list(notes.values()), *arrays)
-
-
-def _load(path: Path) -> TarIndex | None:
-    try:
-        # Each array of an npz file has a CRC, which is checked as it is read.
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-            current, extensions, notes = json.loads(arrays["head"].tobytes())
-            return TarIndex(current, extensions, notes, arrays["members"], arrays["bounds"], arrays["keys"])
-    except Exception:  # Whether it is absent or damaged, the tar is scanned again.
-        return None
-
-
-def _save(index: TarIndex, path: Path) -> None:
-    head = np.frombuffer(json.dumps(index[:3]).encode(), np.uint8)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(file := io.BytesIO(), head=head, members=index.members, bounds=index.bounds, keys=index.keys)
-        write_atomically(path, file.getvalue())
-    except OSError as error:
-        _log.warning("A tar's index can't be kept (%s), so each run scans it. Pass a writable index_dir.", error)

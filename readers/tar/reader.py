@@ -18,8 +18,9 @@ from datapipe.base.options import check_options
 from datapipe.base.rng import BatchKeys
 from datapipe.base.runs import offsets_of, run_holding
 from datapipe.readers.encoded.reader import Decoder, EncodedReader, Member
+from datapipe.readers.index_cache import index_folder
 from datapipe.readers.tar.format import BLOCK, COMPRESSED, Fields, decompressor
-from datapipe.readers.tar.index import Entry, index_folder, index_of
+from datapipe.readers.tar.index import Entry, index_of
 from datapipe.readers.tar.stream import TarStreamReader
 from datapipe.selection.crops import Crop
 from datapipe.sources.base import Metadata
@@ -94,7 +95,7 @@ class TarReader(EncodedReader):
             if _compressed(self._tars):
                 raise DataError(f"{self._tars[0]}: a subclass of TarReader needs uncompressed tars.")
         first = self._tars[0]
-        indexed = functools.partial(index_of, folder=index_folder(index_dir))
+        indexed = functools.partial(index_of, folder=index_folder(index_dir, "tar"))
         self._stamps = side_by_side(_size_and_time, self._tars, waits=first.waits and not first.remote)
         self._indexes = side_by_side(indexed, self._tars, waits=first.waits)
         self._starts = offsets_of([index.size for index in self._indexes])
