@@ -1,10 +1,23 @@
 """What a file format is to the array layer: a small object that opens a source."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from datapipe.arrays.source import Source
 from datapipe.storage.location import Origin
+
+
+class Asked(NamedTuple):
+    """What a reader asks of one part, by the names that the part's own files use."""
+
+    fields: Sequence[str] | None = None
+    static: Sequence[str] = ()
+    """The static fields. An empty name stands for the whole part."""
+    optional: Sequence[str] = ()
+    """The fields that have default values."""
+    selected: Sequence[int | str] = ()
+    """The keys of `select`."""
 
 
 class Format(ABC):
@@ -27,6 +40,10 @@ class Format(ABC):
     @abstractmethod
     def open(self, origin: Any) -> Source:
         """Describe `origin` without reading its arrays. It is called again in workers, and when the stamp changes."""
+
+    def _narrowed(self, asked: Asked) -> "Format":
+        """For files that store no axes, so that the arrays' axes depend on which of them are read together."""
+        return self
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))

@@ -1,11 +1,12 @@
 """From a reader's `path` to its parts: for each, the origins and the format that opens them."""
 
+import copy
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from datapipe.arrays.format import Format
+from datapipe.arrays.format import Asked, Format
 from datapipe.arrays.layout.agreement import Agreement
 from datapipe.arrays.layout.aligning import AlignedCatalog
 from datapipe.arrays.layout.catalog import Catalog
@@ -13,7 +14,7 @@ from datapipe.arrays.layout.naming import in_order_of_time
 from datapipe.arrays.layout.options import ReadOptions
 from datapipe.arrays.source import Source
 from datapipe.base.errors import DataError, listing
-from datapipe.base.field_names import name_of
+from datapipe.base.field_names import name_of, within
 from datapipe.base.options import check_names, check_options, one_of, plain
 from datapipe.base.registry import resolve
 from datapipe.base.rng import is_user_code
@@ -62,6 +63,13 @@ class ReaderFormat(Format):
 
     def open(self, origin: Origin) -> Source:
         return self._reader._open_source(origin)
+
+    def _narrowed(self, asked: Asked) -> Format:
+        if self.inner is None or (inner := self.inner._narrowed(asked)) is self.inner:
+            return self
+        reader = copy.copy(self._reader)
+        reader._array_format = inner
+        return ReaderFormat(reader)
 
     def __repr__(self) -> str:
         return type(self._reader).__name__ if self.inner is None else repr(self.inner)
@@ -117,13 +125,24 @@ def find_parts(reader: Any, path: Any, pattern: str | None, storage: Any) -> dic
 
 
 def catalog_of(parts: Mapping[str, PathPart], reading: ReadOptions, align: str | None) -> Catalog:
-    formats, reading.labels = {label: part.format for label, part in parts.items()}, tuple(filter(None, parts))
+    formats = {label: part.format._narrowed(_asked(label, reading)) for label, part in parts.items()}
+    reading.labels = tuple(filter(None, parts))
     if align is None:
         return Catalog(_paired(parts, reading), formats, reading)
     one_of("align", align, ("time",))
     if not reading.labels:
         raise DataError('align="time" joins the parts of a dict, such as {"lo": "era5.zarr", "hi": "hrrr/*.nc"}.')
     return AlignedCatalog({label: part.found for label, part in parts.items()}, formats, reading)
+
+
+def _asked(label: str, reading: ReadOptions) -> Asked:
+    def inside(names: Iterable[str]) -> list[str]:
+        own = [name for name in names if not label or within(name, label) or within(label, name)]
+        return [name[len(label) + 1 :] for name in own] if label else own
+
+    fields = inside(reading.fields or ())
+    chosen = None if not fields or "" in fields else fields
+    return Asked(chosen, inside(reading.static_fields), inside(reading.defaults), list(reading.select))
 
 
 def _paired(parts: Mapping[str, PathPart], reading: ReadOptions) -> dict[str, list[Origin]]:
