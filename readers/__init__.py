@@ -7,6 +7,7 @@ from datapipe.sources.detection import open_reader
 
 if TYPE_CHECKING:
     from datapipe.readers.files.reader import FileReader
+    from datapipe.readers.grib.reader import GribFormat, GribReader
     from datapipe.readers.hdf5.reader import HDF5Format, HDF5Reader
     from datapipe.readers.mat.reader import MatFormat, MatReader
     from datapipe.readers.mds.reader import MDSReader
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "FileReader": "files",
+    "GribFormat": "grib",
+    "GribReader": "grib",
     "HDF5Format": "hdf5",
     "HDF5Reader": "hdf5",
     "MatFormat": "mat",
@@ -50,6 +53,8 @@ _MODULES = {
 
 __all__ = [
     "FileReader",
+    "GribFormat",
+    "GribReader",
     "HDF5Format",
     "HDF5Reader",
     "MDSReader",

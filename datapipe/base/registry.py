@@ -12,6 +12,7 @@ _BUILT_IN = {
         "zarr": "datapipe.readers.zarr.reader:ZarrReader",
         "numpy": "datapipe.readers.numpy:NumpyReader",
         "netcdf": "datapipe.readers.netcdf.reader:NetCDFReader",
+        "grib": "datapipe.readers.grib.reader:GribReader",
         "mat": "datapipe.readers.mat.reader:MatReader",
         "torch": "datapipe.readers.torch:TorchReader",
         "vtk": "datapipe.readers.vtk.reader:VTKReader",

@@ -20,7 +20,7 @@ _KNOWN = {
     rb"\xcd\xf3\x00\x01|\xcd\xf2\x60\x02": ("in NASA's CDF, which is not NetCDF", "Convert it with cdf-to-netcdf"),
     rb"\x93NUMPY": ("an npy file", 'Pass format="numpy"'),
     rb"MATLAB [57]\.": ("a MATLAB file", 'Pass format="mat"'),
-    rb"GRIB": ("a GRIB file", "Convert it to NetCDF"),
+    rb"GRIB": ("a GRIB file", 'Pass format="grib"'),
     rb"\x1f\x8b\x08": ("compressed with gzip", "Unzip it with gunzip"),
     rb"BZh[1-9]": ("compressed with bzip2", "Unzip it with bunzip2"),
     rb"\xfd7zXZ": ("compressed with xz", "Unzip it with unxz"),

@@ -13,6 +13,7 @@ import scipy.io
 import torch
 import zarr
 from example_runs import write_well
+from grib_files import message, write_grib
 from held_stores import references, write_anemoi
 from hydra.errors import ConfigCompositionException, InstantiationException
 from hydra.utils import instantiate
@@ -103,6 +104,13 @@ def test_each_array_format_loads_by_name_and_by_guess(kind):
     for choice in (kind, "auto"):
         assert type(instantiate(compose(f"reader={choice}", *path).reader)).__name__.lower() == f"{kind}reader"
         assert load(f"reader={choice}", *path)["u"].tolist() == ROWS.tolist()
+
+
+@covers("reader/grib")
+def test_grib_loads_by_name_with_a_filter_and_by_guess():
+    write_grib("a.grib", [message(hour, level=level) for hour in range(3) for level in (500, 850)])
+    assert load("reader.path=a.grib")["t"].shape[:2] == (3, 2)
+    assert load("reader=grib", "reader.path=a.grib", "reader.filter={level:[500]}")["level"].tolist() == [[500]] * 3
 
 
 def test_auto_passes_on_no_option_that_a_format_lacks():

@@ -18,7 +18,7 @@ from datapipe.base.field_names import within
 
 _ENDS = 2048
 """Of a longer coordinate, this many values at each end are compared."""
-_MEANINGS = ("units", "standard_name", "positive", "flag_meanings")
+_MEANINGS = ("units", "standard_name", "positive", "flag_meanings", "GRIB_typeOfLevel", "GRIB_level", "GRIB_stepType")
 _USUAL_NAMES = ("lat", "lon", "latitude", "longitude", "latitudes", "longitudes", "level", "channel", "channels")
 """Of coordinates in files that name no dimensions."""
 _NAME_LISTS = ("variables", "name_to_index", "channels", "channel_names")

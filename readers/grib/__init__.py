@@ -1,0 +1,5 @@
+"""GRIB files."""
+
+from datapipe.readers.grib.reader import GribFormat, GribReader
+
+__all__ = ["GribFormat", "GribReader"]
