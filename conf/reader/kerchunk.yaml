@@ -5,5 +5,5 @@ defaults:
 
 path: reference://
 storage_options:
-  fo: ??? # the JSON file or the Parquet folder
+  fo: ??? # the file of references
   remote_options: null # for the files that the references lead to, such as {anon: true}

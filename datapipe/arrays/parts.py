@@ -204,7 +204,8 @@ def _found(format: Format, claims: Any, path: Any, pattern: str | None, storage:
     found, single = _origins(path, claims, pattern, storage)
     for origin in {type(origin): origin for origins in found for origin in origins}.values():
         if not isinstance(origin, format.origin_type):
-            raise DataError(f"{origin}: {format!r} can't open a {type(origin).__name__}. Give it a format that can.")
+            way_out = "Give it a format that can." if reader_for(origin) is None else "Pass it alone to open_reader."
+            raise DataError(f"{origin}: {format!r} can't open a {type(origin).__name__}. {way_out}")
     # A brace range names its files as a list does.
     listed = isinstance(path, list | tuple) or re.fullmatch(r"[^*?]*\{[^*?]*", str(path))
     return PathPart(format, found, single, None if listed else os.path.join(str(path), pattern or "").rstrip("/"))

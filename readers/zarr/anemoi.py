@@ -1,13 +1,17 @@
 """Anemoi's data sets: one array of (time, variable, ensemble, cell), with the variables' names in an attribute."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from datapipe.arrays import MemoryArray, Source
+from datapipe.arrays.layout.clock import read_times, time_along
+from datapipe.arrays.layout.coordinates import base_name
 from datapipe.arrays.layout.sample import Layout
-from datapipe.base.dates import EPOCH
-from datapipe.base.errors import DataError
+from datapipe.base.dates import EPOCH, duration_text, milliseconds
+from datapipe.base.errors import DataError, listing
+from datapipe.selection.windows import TimeWindow
 
 _DIMS = ("time", "variable", "ensemble", "cell")
 _STATISTICS = ("mean", "stdev", "minimum", "maximum", "sums", "squares", "count", "has_nans")
@@ -61,14 +65,15 @@ def _names(attrs: dict[str, Any], count: int) -> list[str]:
     return names
 
 
-def normalization(layout: Layout, min_std: float) -> dict[str, Any]:
+def normalization(layout: Layout, window: TimeWindow | None, min_std: float, tendencies: bool) -> dict[str, Any]:
     """As `ZarrReader.normalization`. The layout's statistics have been through `select`, as its data has."""
     arrays, means, stds, axes = layout.source.arrays, {}, {}, {}
     for name, field in layout.fields.items():
         # A part of a dict has its label in front.
         prefix = name.removesuffix("data")
-        if name.rpartition("/")[2] != "data" or not {f"{prefix}mean", f"{prefix}stdev"} <= arrays.keys():
+        if base_name(name) != "data" or not {f"{prefix}mean", f"{prefix}stdev"} <= arrays.keys():
             continue
+        prefix = _tendencies(layout, name, window) if tendencies else prefix
         mean, std = arrays[f"{prefix}mean"], arrays[f"{prefix}stdev"]
         if mean.ndim:
             axis = field.frame_axis(mean.dims[0] or "")
@@ -82,3 +87,31 @@ def normalization(layout: Layout, min_std: float) -> dict[str, Any]:
             "make statistics with compute_stats."
         )
     return {"input_keys": list(means), "means": means, "stds": stds, "channel_axis": axes}
+
+
+def _tendencies(layout: Layout, name: str, window: TimeWindow | None) -> str:
+    """How the names begin of the statistics of a field's change over one step."""
+    arrays, prefix, stored = layout.source.arrays, name.removesuffix("data"), {}
+    for path in arrays:
+        # Anemoi writes minutes as "m".
+        found = re.fullmatch(rf"({re.escape(prefix)}statistics_tendencies_([0-9]+)([smhd])_)stdev", path)
+        if found and f"{found[1]}mean" in arrays:
+            stored[milliseconds(found[2] + found[3].replace("m", "min"), path)] = found[1]
+    step = 1 if window is None else window.step
+    length = milliseconds(step, "step") if isinstance(step, str) else step * _spacing(layout, name)
+    if length not in stored:
+        raise DataError(
+            f"there are no statistics of tendencies over {duration_text(length)}. It has them for these steps: "
+            f"{listing(map(duration_text, sorted(stored)))}. Measure them with compute_stats(reader, tendencies=True)."
+        )
+    return stored[length]
+
+
+def _spacing(layout: Layout, name: str) -> int:
+    """Milliseconds from frame to frame. After `select` or `align` that need not be the store's own frequency."""
+    path = time_along(layout, name, 0, name.rpartition("/")[0])
+    times = read_times(layout.coordinates.arrays[path], "") if path else None
+    seconds = times.seconds() if times else None
+    if seconds is None or not len(gaps := np.diff(np.unique(seconds))):
+        raise DataError("tendencies need at least two dates. Select a longer period.")
+    return round(gaps.min() * 1000)

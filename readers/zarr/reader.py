@@ -8,7 +8,7 @@ from datapipe.arrays import ArrayReader, Format, Location, Source
 from datapipe.arrays.layout.catalog import errors_naming
 from datapipe.base.errors import DataError
 from datapipe.base.limits import MAX_HEADER_BYTES, check_header_size, check_tree
-from datapipe.base.options import one_of
+from datapipe.base.options import flag, one_of
 from datapipe.readers.zarr.anemoi import describe_anemoi, is_anemoi, normalization
 from datapipe.readers.zarr.arrays import as_array
 from datapipe.readers.zarr.stores import DOCUMENTS, Store, open_store
@@ -54,7 +54,8 @@ class ZarrReader(ArrayReader, format=ZarrFormat()):
     """Reads Zarr stores of version 2 or 3, sharded or zipped. A store whose root is an array has the field "data".
 
     Args:
-        path: As for `ArrayReader`. Any zarr `Store`, `Group` or `Array` may stand for a path.
+        path: As for `ArrayReader`. Any zarr `Store`, `Group` or `Array` may stand for a path, and so may
+            "reference://", with kerchunk's references as "fo" in `storage_options`.
         missing_chunks: "fill" reads an absent chunk as the fill value, as the format says. "error" refuses it, which
             is sound only for a store written with `write_empty_chunks=True`.
         **options: As for `ArrayReader`.
@@ -63,15 +64,16 @@ class ZarrReader(ArrayReader, format=ZarrFormat()):
     def __init__(self, path: Any, *, missing_chunks: str = "fill", **options: Any) -> None:
         super().__init__(path, format=ZarrFormat(missing_chunks=missing_chunks), **options)
 
-    def normalization(self, *, min_std: float = 0.0) -> dict[str, Any]:
+    def normalization(self, *, min_std: float = 0.0, tendencies: bool = False) -> dict[str, Any]:
         """The arguments with which `Normalize` standardizes an Anemoi data set's variables by its own statistics.
 
         Args:
             min_std: Smaller deviations are raised to this.
+            tendencies: Give those of the change over the window's `step` or, without a window, from date to date.
         """
         entry = self._catalog.entry(0)
         with errors_naming(entry):
-            return normalization(entry.layout, min_std)
+            return normalization(entry.layout, self._catalog.reading.window, min_std, flag("tendencies", tendencies))
 
 
 def _store_of(origin: Any) -> Store:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import zarr
 from held_stores import VARIABLES, write_anemoi
+from weather import era5
 
 import datapipe as dp
 from datapipe.readers import ZarrReader, open_reader
@@ -104,6 +105,32 @@ def test_normalization_scales_each_selected_variable_by_its_own_statistics(store
     reader = ZarrReader(store, fields=["data"], select=select, time_window=window)
     values = everything(reader, dp.Normalize(**reader.normalization()))[("input", "data") if window else "data"]
     np.testing.assert_allclose(values[2, ..., 0].ravel(), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "hours"),
+    [
+        ({}, 6),
+        ({"time_window": PAIRS | {"step": 2}}, 12),
+        ({"time_window": PAIRS | {"step": "24h"}}, 24),
+        ({"time_window": PAIRS, "select": {"time": ["2020-01-01T00", "2020-01-01T12", "2020-01-02T00"]}}, 12),
+    ],
+)
+def test_tendencies_are_those_over_the_readers_own_step(store, options, hours):
+    select = {"variable": ["z_850", "2t"]} | options.get("select", {})
+    found = ZarrReader(store, fields=["data"], **options | {"select": select}).normalization(tendencies=True, min_std=7)
+    assert found["means"] == {"data": [2 * hours, 0]} and found["stds"] == {"data": [hours + 2, max(7, hours)]}
+
+
+def test_tendencies_of_aligned_parts_are_those_between_the_common_dates(store):
+    parts = {"a": store, "b": era5("2020-01-01", steps=4, frequency="12h")}
+    reader = open_reader(parts, align="time", fields=["a/data", "b/t2m"], time_window=PAIRS)
+    assert reader.normalization(tendencies=True)["stds"] == {"a/data": [12, 13, 14, 15]}
+
+
+def test_a_step_without_stored_tendencies_is_an_error_that_lists_the_others(store):
+    with pytest.raises(dp.DataError, match=r"a\.zarr.*over 18h.*6h, 12h, 1d.*compute_stats"):
+        ZarrReader(store, fields=["data"], time_window=PAIRS | {"step": 3}).normalization(tendencies=True)
 
 
 def test_normalization_is_refused_for_other_stores():
