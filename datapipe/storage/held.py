@@ -3,10 +3,10 @@
 import hashlib
 import os
 import pickle
-import re
 import sys
 import types
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from datapipe.base.errors import DataError
@@ -17,7 +17,6 @@ _CONTAINERS = {
     "xarray.DataTree": 'a node\'s Dataset, as in tree["forecast"].to_dataset(), or a dict of them',
     **dict.fromkeys(["icechunk.Repository", "icechunk.Session"], 'a store: repository.readonly_session("main").store'),
 }
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class HeldOrigin(Origin):
@@ -99,13 +98,20 @@ def pickled_digest(value: Any) -> str:
     """A name for where a lazy object points, and how it reads. One that can't be pickled gets a new name each time."""
     digest = hashlib.sha256()
     try:
-        _Hashing(types.SimpleNamespace(write=digest.update), 5).dump(value)
+        _Hashing(digest.update).dump(value)
     except Exception:
         return uuid.uuid4().hex
     return digest.hexdigest()
 
 
 class _Hashing(pickle.Pickler):
+    """It leaves out the random name that xarray gives to each of its locks and open files."""
+
+    def __init__(self, write: Callable[[bytes], Any]) -> None:
+        super().__init__(types.SimpleNamespace(write=write), pickle.HIGHEST_PROTOCOL)
+        self._random: set[str] = set()
+
     def persistent_id(self, value: Any) -> int | None:
-        # xarray gives each of its locks and open files a random name.
-        return 0 if type(value) is str and _UUID.fullmatch(value) else None
+        if type(value).__module__.startswith("xarray.backends."):
+            self._random.update(str(getattr(value, name)) for name in ("token", "_manager_id") if hasattr(value, name))
+        return 0 if type(value) is str and value in self._random else None

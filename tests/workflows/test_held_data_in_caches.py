@@ -1,5 +1,7 @@
 """What is kept of an xarray object or a zarr store serves the same data again, and never other data."""
 
+import uuid
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -100,6 +102,14 @@ def test_a_change_in_place_and_the_order_of_parts_show():
 def test_groups_of_one_snapshot_differ(tmp_path):
     group = zarr.open_group(in_icechunk(data(0).assign(v=data(2).u), tmp_path), mode="r")
     assert name_of(group["u"]) != name_of(group["v"]) and name_of(group["u"]).doubt is None
+
+
+def test_groups_of_one_file_differ_though_their_names_look_as_random_as_xarrays_own(tmp_path):
+    groups = [str(uuid.UUID(int=odd)) for odd in (0, 2)]
+    for group in groups:
+        data(1).to_netcdf(tmp_path / "a.nc", "a" if group != groups[0] else "w", group=group)
+    names = [name_of(xr.open_dataset(tmp_path / "a.nc", group=group)) for group in groups * 2]
+    assert names[0] == names[2] != names[1] == names[3]
 
 
 def test_a_store_that_nothing_tells_from_others_never_has_the_same_name_twice():
