@@ -30,6 +30,8 @@ nav:
       - formats/mds.md
       - formats/remote.md
       - formats/hdf5.md
+      - formats/zarr.md
+      - formats/xarray.md
       - formats/netcdf.md
       - formats/matlab.md
       - formats/torch.md
