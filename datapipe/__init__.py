@@ -8,6 +8,7 @@ from datapipe.backends import Backend
 from datapipe.backends.processes import TorchLoader
 from datapipe.backends.shards import TensorShardsLoader
 from datapipe.backends.threads import ThreadLoader
+from datapipe.base.earth import latitude_weights
 from datapipe.base.errors import DataError, SampleError
 from datapipe.base.schema import FieldInfo, Schema
 from datapipe.loader.loader import DataLoader
@@ -79,6 +80,7 @@ __all__ = [
     "compute_stats",
     "find_batch_size",
     "gpu_normalize",
+    "latitude_weights",
     "split",
     "stitch",
     "to_xarray",

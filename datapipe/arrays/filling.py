@@ -23,7 +23,8 @@ _FEW_FRAMES = 16
 def read_parts(entries: Entries, index: SampleIndex, request: ColumnRequest, shortcuts: bool = True) -> list[Part]:
     """The requested samples as columns, in a part for each set of fields and dtypes."""
     keys = request.keys
-    if shortcuts and entries.has_one_file and request.shared is None and (rows := entries[0].layout.plain_rows):
+    apart = request.shared is None and not any(own.blueprint.is_read_into for own in request.destinations)
+    if shortcuts and entries.has_one_file and apart and (rows := entries[0].layout.plain_rows):
         return [Part(None, _rows_of_one_file(rows, index.stored_rows(keys.indices), request.memory))]
     slots = BatchSlots(entries, index, keys.indices)
     if len({entry.layout.kind for entry in slots.samples.distinct}) == 1:
@@ -86,6 +87,8 @@ class _Buffers:
             out[... if moved is None else moved] = 0
         if in_runs:
             self._reads.fill_runs(name, slots, out, moved)
+        elif not out.flags.c_contiguous:
+            self._reads.fill(name, slots, [out[slot, ...] for slot in range(len(out))], moved)
         elif not field.stored_bytes or moved is not None or not self._reads.copy_end_to_end(name, slots, out):
             self._reads.fill(name, slots, out, moved)
         return columns
@@ -98,6 +101,11 @@ class _Buffers:
     def _stack(self, name: str, field: Field, size: int) -> tuple[np.ndarray, dict[str, Any]]:
         """A buffer for `size` samples, and its columns."""
         memory, shape = self._memory, field.shape
+        for destination in self._request.destinations:
+            lengths = zip(("input/", "target/"), ((len(steps),) for steps in self._offsets), strict=False)
+            parts = {"": ()} if field.time_axis is None else dict(lengths)
+            if lent := destination.for_read(name, size, parts, shape, field.array.dtype):
+                return lent[0], {key: Stacked(values) for key, values in lent[1].items()}
         if field.time_axis is None:
             out = memory.empty((size, *shape), field.array.dtype)
             return out, {name: Stacked(memory.tensor(out))}

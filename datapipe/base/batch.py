@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict
 
 from datapipe.base.columns import Column, Listed, Packed, Scattered, Stacked
+from datapipe.base.destinations import Blueprint, Destination
 from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import flatten, nest, nest_checked
 from datapipe.base.grouping import Grouping
@@ -63,6 +64,8 @@ class Batch:
     """How many bytes may be held for that."""
     own_columns = False
     """Whether its columns are still laid out as a built-in reader made them, in memory that nothing else sees."""
+    destinations: list[Destination] | None = None
+    """The buffers that later stages will pack its own columns into."""
     at_fault: int | None = None
     carried: list[CarriedGlobals] | None = None
     """For a member of a mix, each sample's global generators, which its functions take over from its reader."""
@@ -174,6 +177,8 @@ class Stage(ABC):
     """Whether it may make fields that no schema lists."""
     keeps_own_columns = False
     """Whether it leaves `own_columns` true."""
+    blueprints: tuple[Blueprint, ...] = ()
+    """If it follows the read: the buffers that it and the next stages pack fields into, which the read may fill."""
     copies = 0
     """For the memory budget: how many times the samples' size it holds beside them, if it collates."""
 

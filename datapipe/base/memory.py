@@ -28,6 +28,7 @@ TORCH_DTYPES: dict[np.dtype, torch.dtype] = {
         *("float16", "float32", "float64", "complex64", "complex128"),
     )
 }
+NUMPY_DTYPES: dict[torch.dtype | None, np.dtype] = {ours: theirs for theirs, ours in TORCH_DTYPES.items()}
 
 
 def is_numeric(dtype: np.dtype) -> bool:

@@ -90,7 +90,7 @@ class Read(Stage):
     def _read_whole(self, batch: Batch, route: Route, shared: Shared | None, seeds: bool, metadata: list[Any]) -> bool:
         request = ColumnRequest(route.keys, batch.memory)
         if not route.pending:
-            request.pad_value = self.pad_value
+            request.pad_value, request.destinations = self.pad_value, batch.destinations or ()
             request.shared, request.places, request.total = shared, route.places, len(batch)
         if seeds:
             seed_globals(batch.keys[0].bits("globals reader"))

@@ -34,6 +34,7 @@ _SCRATCH = {
     "KeyedRandom": {"_idle_rng"},
     "ArrayReader": {"_labelled", "_dating", "coords", "dates", "dropped"},
     "Catalog": {"agreement", "times"},
+    "Channels": {"_seen"},
     "Subset": {"dates"},
     "FileReader": {"_largest_file"},
     "MDSShard": {"_served", "_wasted"},

@@ -20,7 +20,7 @@ UNFINISHED_NAME = ".unfinished.json"
 MAX_INDEX_BYTES = 1 << 30
 SHARD_NAME = re.compile(r"shard-[0-9]+-[0-9a-f]{8}\.safetensors")
 _SCHEMA_KEYS: dict[str, type] = {"shape": list, "dims": list, "labels": dict, "mask_axis": int} | dict.fromkeys(
-    ("origin", "part", "mask", "points", "indexes", "sizes"), str
+    ("origin", "part", "mask", "points", "indexes", "sizes", "calendar"), str
 )
 
 

@@ -9,6 +9,7 @@ import torch
 
 from datapipe.base.batch import Part, parts_of
 from datapipe.base.columns import Column, Listed, Stacked
+from datapipe.base.destinations import Destination
 from datapipe.base.errors import DataError
 from datapipe.base.field_names import flatten
 from datapipe.base.gathering import Gather
@@ -58,10 +59,12 @@ class ColumnRequest(BatchRequest):
 
     Attributes:
         pad_value: Not None where samples that differ in length are wanted padded, and not end to end.
+        destinations: The buffers in which later stages want some of the fields.
         shared: In a mix, the buffers of the whole batch, of `total` samples. This reader's go to `places` in them.
     """
 
     pad_value: float | None = None
+    destinations: Sequence[Destination] = ()
     shared: Shared | None = None
     places: Any = None
     total = 0

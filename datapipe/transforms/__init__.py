@@ -1,11 +1,13 @@
 """Transforms. Each works on a sample on the host and on a batch on the device."""
 
 from datapipe.transforms.base import Compose, Transform
+from datapipe.transforms.channels import Channels
 from datapipe.transforms.fields import BroadcastGlobalFeatures, ConcatFields, ConstantField, FieldSlice, Purge, Rename
+from datapipe.transforms.forcings import Forcings
 from datapipe.transforms.normalize import Normalize
 from datapipe.transforms.points import BoundingBoxFilter, CenterOfMass, CreateGrid, KNearestNeighbors, SubsamplePoints
 from datapipe.transforms.symmetry import RandomFlip, RandomRotate
-from datapipe.transforms.values import AddNoise, Cast, NormalizeVectors, Scale, Translate
+from datapipe.transforms.values import AddNoise, Cast, FillNaN, NormalizeVectors, Scale, Translate
 
 __all__ = [
     "AddNoise",
@@ -13,11 +15,14 @@ __all__ = [
     "BroadcastGlobalFeatures",
     "Cast",
     "CenterOfMass",
+    "Channels",
     "Compose",
     "ConcatFields",
     "ConstantField",
     "CreateGrid",
     "FieldSlice",
+    "FillNaN",
+    "Forcings",
     "KNearestNeighbors",
     "Normalize",
     "NormalizeVectors",

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from datapipe.base.columns import join, with_length
-from datapipe.base.memory import CACHED_BYTES, Memory
+from datapipe.base.memory import CACHED_BYTES, NUMPY_DTYPES, Memory
 
 Operation = Callable[..., torch.Tensor]
 
@@ -39,6 +39,24 @@ def _is_plain(values: torch.Tensor, *others: torch.Tensor) -> bool:
 
 def _is_narrow(values: torch.Tensor, *others: torch.Tensor) -> bool:
     return values.numel() >= _MANY and values.shape[-1] < _SHORT and _is_plain(values, *others)
+
+
+def as_arrays(*tensors: torch.Tensor) -> list[Any]:
+    """Views that NumPy can work on or, if it can't on one of them, the tensors themselves."""
+    if all(t.is_cpu and t.dtype in NUMPY_DTYPES and not (t.requires_grad or t.is_conj()) for t in tensors):
+        return [tensor.numpy() for tensor in tensors]
+    return list(tensors)
+
+
+def cached_blocks(values: np.ndarray, depth: int) -> Iterator[tuple[Any, ...]]:
+    """Indices into the first `depth` axes that cover `values` in pieces which, if those axes allow, fit the cache."""
+    if not depth or values.nbytes <= CACHED_BYTES:
+        yield (...,)
+    elif together := CACHED_BYTES * len(values) // values.nbytes:
+        yield from ((slice(start, start + together),) for start in range(0, len(values), together))
+    else:
+        inner = list(cached_blocks(values[0, ...], depth - 1))
+        yield from ((row, *rest) for row in range(len(values)) for rest in inner)
 
 
 def _fits_batch_memory(memory: Memory | None, *given: torch.Tensor) -> bool:
@@ -82,30 +100,38 @@ def combined(rows: torch.Tensor, steps: Steps, memory: Memory | None, in_place: 
 
 
 def in_numpy(rows: torch.Tensor, steps: Steps, narrow_only: bool = False) -> Callable[..., None] | None:
-    """The steps as a function `(values, out)`, for arrays that are just like `rows`. None leaves them to torch."""
+    """The steps as a function `(values, out)`, for arrays shaped and typed like `rows`. None leaves them to torch."""
     first = steps[0][1]
-    if not (rows.is_contiguous() and _is_plain(rows, *(operand for _, operand in steps))):
+    if not _is_plain(rows, *(operand for _, operand in steps)):
         return None
     width = rows.shape[-1] if rows.ndim > 1 else 0
     by_sample = first.ndim == rows.ndim and first.numel() == len(first) * width == len(rows) * width
     ufuncs = [(_UFUNCS[operation], operand.numpy()) for operation, operand in steps]
-    if first.shape[-1:] == (width,) and (by_sample or first.numel() == width) and _is_narrow(rows):
+    varies_by_column = first.shape[-1:] == (width,) and (by_sample or first.numel() == width)
+    if varies_by_column and rows.is_contiguous() and _is_narrow(rows):
         groups, run = first.numel() // width, math.gcd(rows.numel() // first.numel(), _RUN)
         tiled = [(f, operand.reshape(groups, 1, width).repeat(run, 1).reshape(groups, 1, -1)) for f, operand in ufuncs]
-        return functools.partial(_in_blocks, tiled, (groups, -1, run * width), groups)
+        return functools.partial(_tiled, ufuncs, tiled, (groups, -1, run * width))
     if narrow_only or first.ndim >= rows.ndim:
         return None
-    together = max(1, CACHED_BYTES * len(rows) // max(1, rows.nbytes))
-    return functools.partial(_in_blocks, ufuncs, tuple(rows.shape), together)
+    return functools.partial(_in_blocks, ufuncs, rows.ndim - 1)
 
 
-def _in_blocks(ufuncs: list[Any], shape: tuple[int, ...], together: int, values: np.ndarray, out: np.ndarray) -> None:
-    values, out = values.reshape(shape), out.reshape(shape)
+def _tiled(ufuncs: list[Any], tiled: list[Any], shape: tuple[int, ...], values: np.ndarray, out: np.ndarray) -> None:
+    if values.flags.c_contiguous and out.flags.c_contiguous:
+        _in_blocks(tiled, 0, values.reshape(shape), out.reshape(shape))
+    else:
+        _in_blocks(ufuncs, 0, values, out)
+
+
+def _in_blocks(ufuncs: list[Any], depth: int, values: np.ndarray, out: np.ndarray) -> None:
+    whole = not depth or values.nbytes <= CACHED_BYTES
+    ufuncs = ufuncs if whole else [(f, np.broadcast_to(operand, values.shape)) for f, operand in ufuncs]
     with np.errstate(all="ignore"):
-        for start in range(0, len(values), together):
-            block, result = values[start : start + together], out[start : start + together]
+        for index in cached_blocks(values, depth):
+            block, result = values[index], out[index]
             for ufunc, operand in ufuncs:
-                block = ufunc(block, operand, out=result)
+                block = ufunc(block, operand[index], out=result)
 
 
 def concatenated(parts: Sequence[torch.Tensor], axis: int, memory: Memory | None) -> torch.Tensor:

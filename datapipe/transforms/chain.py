@@ -77,10 +77,13 @@ class Chain:
             schema = carried(inner, schema)
         self.schema = schema
         self.runs_user_code = any(step.is_users for step in self._steps)
-        leading = list(itertools.takewhile(_converts_values, self._steps))
+        leading = list(itertools.takewhile(_in_read_buffer, self._steps))
         later = itertools.groupby(self._steps[len(leading) :], _stage_for)
         self.stages = [*(_Converting([step]) for step in leading), *(kind(list(steps)) for kind, steps in later)]
         """For samples that are not collated yet."""
+        if leading:
+            planned = (step.transform._blueprint(step.schema) for step in leading)
+            self.stages[0].blueprints = tuple(blueprint for blueprint in planned if blueprint is not None)
 
     def __bool__(self) -> bool:
         return bool(self._steps)
@@ -141,7 +144,7 @@ class _Columnwise(_EachSample):
     def _transformed(self, batch: Batch, part: Part) -> Columns:
         keys, columns = batch.keys.take(part.places), part.columns or {}
         try:
-            return self._applied(dict(columns), keys, batch.memory, self._prepared if batch.own_columns else None)
+            return self._applied(dict(columns), keys, batch.memory, batch if batch.own_columns else None)
         except DataError as error:
             failure = error
         # No error depends on a value that was overwritten, so the steps can be tried again to find the sample at fault.
@@ -152,16 +155,17 @@ class _Columnwise(_EachSample):
         batch.at_fault = None
         raise failure
 
-    def _applied(self, columns: Columns, keys: Keys, memory: Memory, prepared: Any = None) -> Columns:
+    def _applied(self, columns: Columns, keys: Keys, memory: Memory, owner: Batch | None = None) -> Columns:
         table = Table(columns, len(keys), memory)
-        table.prepared = prepared
+        if owner is not None and self._prepared is not None:
+            table.prepared, table.destinations = self._prepared, owner.destinations
         for step in self._steps:
             step.apply(table, keys)
         return table.columns
 
 
 class _Converting(_Columnwise):
-    """A conversion that follows the read. It works in the read's own buffer, while that is still in the CPU's cache."""
+    """A step that follows the read. It works in the read's own buffer, while that is still in the CPU's cache."""
 
     keeps_own_columns = True
 
@@ -176,8 +180,8 @@ class _Converting(_Columnwise):
             super().run(batch)
 
 
-def _converts_values(step: _Step) -> bool:
-    return is_columnar(step.transform) and step.transform.converts_values
+def _in_read_buffer(step: _Step) -> bool:
+    return is_columnar(step.transform) and step.transform.in_read_buffer
 
 
 class _Batchable(_EachSample):

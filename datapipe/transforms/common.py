@@ -10,6 +10,7 @@ from tensordict import TensorDict
 
 from datapipe.base.batch import Columns
 from datapipe.base.columns import Column, Joined, Stacked
+from datapipe.base.destinations import Blueprint
 from datapipe.base.devices import sent
 from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import FieldIndex, check_field, expanded
@@ -52,8 +53,8 @@ def varying_axes(constant: torch.Tensor, column: Column) -> list[int]:
 class FieldTransform(Transform):
     """A built-in transform. It defines `_apply` and `output_schema`, and its errors start with its name."""
 
-    converts_values = False
-    """Whether it only turns each value into another, so that it may do so in the buffer that was just read into."""
+    in_read_buffer = False
+    """Whether each column that it leaves has memory of its own, so that it may work in what was just read into."""
 
     def __call__(self, data: TensorDict) -> TensorDict:
         table = self._table(data)
@@ -63,6 +64,10 @@ class FieldTransform(Transform):
     @abstractmethod
     def _apply(self, table: Table) -> None:
         """Change which columns the table has, and not the values in one, unless the table has `prepared`."""
+
+    def _blueprint(self, schema: Schema) -> Blueprint | None:
+        """The buffer that it will pack fields into, if the stages before it may put them there."""
+        return None
 
     def __repr__(self) -> str:
         shown = {name: value.tolist() if torch.is_tensor(value) else value for name, value in vars(self).items()}

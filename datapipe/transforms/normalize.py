@@ -36,7 +36,7 @@ class Normalize(FieldTransform):
         eps: Added to each spread. It is 0 so that a field of size 1e-9 gets unit variance too.
     """
 
-    batchable = converts_values = True
+    batchable = in_read_buffer = True
 
     def __init__(
         self,

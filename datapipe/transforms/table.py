@@ -1,6 +1,7 @@
 """What a built-in transform works on: the columns of a batch, or of one sample, with their schema."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from tensordict import TensorDict
 
 from datapipe.base.batch import Columns
 from datapipe.base.columns import Column, Joined, Listed, Packed, Padded, Stacked, join, pad, shapes_in
+from datapipe.base.destinations import Destination
 from datapipe.base.devices import sent
 from datapipe.base.errors import DataError
 from datapipe.base.field_names import flatten, nest, path_of
@@ -22,6 +24,8 @@ class Table:
     collated = False
     prepared: dict[str, Any] | None = None
     """Set if nothing else sees the columns' memory. A transform may keep here what serves the next batch too."""
+    destinations: list[Destination] | None = None
+    """With `prepared`: the buffers that later transforms will pack fields into."""
     grouping: Grouping | None = None
 
     def __init__(self, columns: Columns, size: int, memory: Memory | None, schema: Schema = UNKNOWN) -> None:
@@ -30,6 +34,23 @@ class Table:
     def packed(self, name: str) -> Column:
         column = self.columns[name] = self.columns[name].packed(self.memory)
         return column
+
+    def place_of(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
+        """Where a later transform wants a new column's values, if any does. The tensor may have any strides."""
+        places = (destination.for_column(name, shape, dtype) for destination in self.destinations or ())
+        return next((place for place in places if place is not None), None)
+
+    def take_destination(self, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype) -> Destination | None:
+        """The buffer that was planned for these packed fields. It is lent to no one after this."""
+        for number, destination in enumerate(left := self.destinations or []):
+            if destination.fits(shapes, dtype):
+                return left.pop(number)
+        return None
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        if self.memory is None or device.type != "cpu":
+            return torch.empty(tuple(shape), dtype=dtype, device=device)
+        return self.memory.empty_tensor(shape, dtype)
 
     def update(self, columns: Columns) -> None:
         """Add or replace fields. One that is named like a group replaces the group."""

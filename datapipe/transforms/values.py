@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from datapipe.base.columns import Column, Listed, Packed, Padded, mapped
+from datapipe.base.columns import Column, Listed, Packed, Padded, Stacked, mapped
 from datapipe.base.devices import HOST, sent
 from datapipe.base.errors import choices
-from datapipe.base.field_names import by_name, name_of, required
-from datapipe.base.memory import Memory, dtype_name
+from datapipe.base.field_names import Key, by_name, groups_around, name_of, optional_name, required
+from datapipe.base.memory import dtype_name
 from datapipe.base.options import axis_or_name, flag, plain
-from datapipe.base.schema import Schema
-from datapipe.transforms.arithmetic import combined, converted
+from datapipe.base.schema import Schema, derived
+from datapipe.transforms.arithmetic import as_arrays, cached_blocks, combined, converted
 from datapipe.transforms.common import FieldTransform, numbers, varying_axes, widened
 from datapipe.transforms.table import Table
 
@@ -25,7 +25,7 @@ class Cast(FieldTransform):
     A conversion to integers that would change a value is an error, and so is one that overflows float16.
     """
 
-    batchable = converts_values = True
+    batchable = in_read_buffer = True
 
     def __init__(self, dtype: Any = "float32", input_keys: Any = None) -> None:
         known = {name: item for name, item in vars(torch).items() if isinstance(item, torch.dtype)}
@@ -48,13 +48,15 @@ class Cast(FieldTransform):
     def _apply(self, table: Table) -> None:
         names = self.input_keys or [k for k, c in table.columns.items() if c.dtype and c.dtype.is_floating_point]
         columns = {name: column for name, column in self._all(table, names).items() if column.dtype != self.dtype}
-        cast = functools.partial(self._cast, table.memory)
+        cast = functools.partial(self._cast, table)
         table.update({name: mapped(functools.partial(cast, name), column) for name, column in columns.items()})
 
-    def _cast(self, memory: Memory | None, name: str, value: torch.Tensor) -> torch.Tensor:
+    def _cast(self, table: Table, name: str, value: torch.Tensor) -> torch.Tensor:
         if value.is_complex() and not self.dtype.is_complex:
             raise self._error(f"field {name!r} is complex, and {self.dtype} would drop its imaginary part.")
-        result = converted(value, self.dtype, memory)
+        # The rows of a ragged column are no whole batch, even if their shape is that of one.
+        place = table.place_of(name, value.shape, self.dtype) if type(table.columns[name]) is Stacked else None
+        result = converted(value, self.dtype, table.memory) if place is None else place.copy_(value)
         # A pressure in pascals is past float16's range. Wider types are not worth a wait for the device.
         narrowed = self.dtype == torch.float16 and result is not value and not result.is_meta
         if narrowed and bool((result.isinf() & ~value.isinf()).any()):
@@ -68,6 +70,64 @@ class Cast(FieldTransform):
             if wrapped or not torch.equal(result.to(value.dtype), value):
                 raise self._error(f"field {name!r} has values that {self.dtype} can't hold. Round it, or go wider.")
         return result
+
+
+class FillNaN(FieldTransform):
+    """Put `value` in the place of each NaN. After a `Normalize`, 0 is the mean.
+
+    With `mask_key`, each field gets a mask under "<mask_key>/<field>", which is True where there was a number.
+    """
+
+    batchable = in_read_buffer = True
+
+    def __init__(self, input_keys: Any, value: float = 0, mask_key: Key | None = None) -> None:
+        self.input_keys, self.mask_key = required("FillNaN: input_keys", input_keys), optional_name(mask_key)
+        if (given := numbers("FillNaN: value", value)).ndim:
+            raise self._error(f"value must be one number, not {value!r}. Give each value a FillNaN of its own.")
+        self.value = float(given)
+
+    def _check(self, name: str, column: Any, fields: Any) -> None:
+        if abs(self.value) > torch.finfo(self._floating(name, column).dtype).max:
+            raise self._error(f"field {name!r} holds {column.dtype}, which can't hold {self.value}.")
+        mask = f"{self.mask_key}/{name}"
+        if self.mask_key and (taken := [own for own in (*groups_around(mask), mask) if own in fields]):
+            raise self._error(f"{taken[0]!r} is a field already. Choose another mask_key.")
+
+    def output_schema(self, schema: Schema) -> Schema:
+        for name, info in self._declared(schema, self.input_keys).items():
+            if schema.complete and info.dtype is not None:
+                self._check(name, info, schema)
+            if self.mask_key and name in schema:
+                schema = derived(schema, f"{self.mask_key}/{name}", info.replace(dtype=torch.bool, origin=None), name)
+        return schema
+
+    def _apply(self, table: Table) -> None:
+        for name, column in self._all(table, self.input_keys).items():
+            self._check(name, column, table.columns)
+            if isinstance(column, Packed):
+                changed: list[Column] = [column.holding(own) for own in self._filled(table, column.values)]
+            else:
+                samples = [self._filled(table, value) for value in column.samples()]
+                changed = [Listed(own, column) for own in zip(*samples, strict=True)]
+            table.update(dict(zip([name, f"{self.mask_key}/{name}"], changed, strict=False)))
+
+    def _filled(self, table: Table, values: torch.Tensor) -> list[torch.Tensor]:
+        """The values and, if it is wanted, the mask."""
+        if not isinstance(given := as_arrays(values)[0], np.ndarray):
+            absent = values.isnan()
+            filled = values.masked_fill(absent, self.value)
+            return [filled, ~absent] if self.mask_key else [filled]
+        out = values if table.prepared is not None else table.empty(values.shape, values.dtype, values.device)
+        masks = [table.empty(values.shape, torch.bool, values.device)] if self.mask_key else []
+        result, mask = out.numpy(), masks[0].numpy() if masks else None
+        for block in cached_blocks(given, given.ndim - 1):
+            absent = np.isnan(given[block], out=None if mask is None else mask[block])
+            if out is not values:
+                result[block] = given[block]
+            np.copyto(result[block], self.value, where=absent)
+            if mask is not None:
+                np.logical_not(absent, out=absent)
+        return [out, *masks]
 
 
 class AddNoise(FieldTransform):

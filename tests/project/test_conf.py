@@ -18,6 +18,7 @@ from held_stores import references, write_anemoi
 from hydra.errors import ConfigCompositionException, InstantiationException
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
+from weather import era5, saved
 
 import datapipe as dp
 import datapipe.conf
@@ -265,6 +266,7 @@ TRANSFORMS = {
         {"input_keys": "[u,v]", "output_key": "w"},
         lambda batch: batch["w"][0, 1].tolist() == [1, 1, 1, -1, -1, -1],
     ),
+    "channels": ({"fields": "[u,v]"}, lambda batch: batch["x"][0, :, 1, 0].tolist() == [1, -1]),
     "rename": ({"mapping": "{u:w}"}, lambda batch: set(batch.keys()) == {"v", "w"}),
     "purge": ({"keep_only": "[v]"}, lambda batch: set(batch.keys()) == {"v"}),
     "subsample_points": (
@@ -291,6 +293,16 @@ def test_each_transform_does_its_work(name):
     options, is_right = TRANSFORMS[name]
     overrides = [f"transforms.{name}.{option}={value}" for option, value in options.items()]
     assert is_right(load(*ONE_CLOUD, f"transforms={name}", *overrides))
+
+
+@covers("transforms/forcings", "transforms/fill_nan")
+def test_forcings_and_filled_fields_become_channels():
+    saved(data := era5(steps=4), Path("era5.nc"))
+    reader = ["reader=era5", "reader.path=era5.nc", "reader.fields=[sst]", "++reader.dates=true"]
+    steps = ["transforms=[fill_nan,forcings,channels]", "transforms.fill_nan.input_keys=[sst]"]
+    packed = load(*reader, *steps, "transforms.channels.fields=[sst]", "transforms.channels.extra=[day_cos]")
+    assert np.array_equal(packed["target", "x"][:, 0, 0], data.sst.fillna(0)[2:])
+    np.testing.assert_allclose(packed["input", "x"][0, 0, 1, 0], np.cos(np.radians(data.longitude)), atol=1e-6)
 
 
 def test_transforms_run_in_the_order_listed_and_batch_transforms_after_them():

@@ -35,6 +35,11 @@ STEPS = {
         dp.Purge(drop_only=["v", "p", "neighbors_indices"]),
         dp.Rename({"neighbors_coords": "v", "neighbors_distances": "p"}),
     ],
+    "FillNaN": [dp.Scale(["p"], 0), dp.Scale(["p"], "p", divide=True), dp.FillNaN(["p"], 3)],
+    "Channels": [
+        dp.Rename({"x": "position"}),
+        dp.Channels(fields=["position"], extra=["speed", "inflow"], grid=["point"], channels_last=True),
+    ],
     "CreateGrid": [dp.CreateGrid("inflow", [2, 2], [0, 0], [1, 1])],
     "RandomRotate": [dp.RandomRotate(["x"], ["v", "inflow"], component_axis="xyz")],
     "RandomFlip": [dp.RandomFlip(["x"], pseudovectors=["v"], pseudoscalars=["p"], grids={"p": ["point"]})],
@@ -67,7 +72,7 @@ def samples_of(batch):
 
 
 def test_every_built_in_transform_is_tried():
-    assert set(transforms.__all__) - {"Transform", "Compose"} <= STEPS.keys()
+    assert set(transforms.__all__) - {"Transform", "Compose", "Forcings"} <= STEPS.keys()  # See test_forcings.py.
 
 
 @every_transform
