@@ -32,6 +32,8 @@ class Part(NamedTuple):
     """In place of columns: samples as users' code made them, which may be any objects."""
     pending: tuple[tuple[Any, BatchKeys], ...] = ()
     """The transforms of the mix's members that are still to run on these samples, each with their keys there."""
+    destinations: list[Destination] | None = None
+    """With `pending`, if nothing else sees the columns' memory: the buffers that those transforms pack them into."""
 
     def within(self, places: np.ndarray | None) -> "Part":
         """The same samples, numbered in a larger batch that holds this one at `places`."""
@@ -187,6 +189,11 @@ class Stage(ABC):
 
     def release(self) -> None:  # noqa: B027
         """Let go of whatever a later batch would set up again."""
+
+
+def destinations_for(stages: Sequence[Stage], size: int, memory: Memory) -> list[Destination]:
+    """The buffers of `size` samples that these stages, which follow a read, pack fields into."""
+    return [Destination(blueprint, size, memory) for blueprint in stages[0].blueprints] if stages else []
 
 
 def parts_of(samples: Any) -> list[Part]:

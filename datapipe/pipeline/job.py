@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Self
 
-from datapipe.base.batch import Batch, Stage
+from datapipe.base.batch import Batch, Stage, destinations_for
 from datapipe.base.budget import MemoryBudget
-from datapipe.base.destinations import Destination
 from datapipe.base.errors import DataError, SampleError, ShapeError, describe, listing
 from datapipe.base.grouping import Grouping
 from datapipe.base.memory import Memory
@@ -88,7 +87,7 @@ class Job:
         self._user_code = any(stage.runs_user_code for stage in stages)
         # A run of transforms holds what it was given, and one step's input and output.
         self._copies = 1 + 2 * any(stage.kind == "transform" for stage in stages) + sum(s.copies for s in stages)
-        self._blueprints = stages[1].blueprints if len(stages) > 1 else ()
+        self._packs = len(stages) > 1 and bool(stages[1].blueprints)
         self._needs_metadata = self.with_metadata or any(stage.needs_metadata for stage in stages)
 
     def with_stages(self, stages: Sequence[Stage]) -> Self:
@@ -102,8 +101,8 @@ class Job:
         batch = Batch(task.keys if isinstance(task, Task) else _NO_KEYS, self.memory, seeds=alone and self._user_code)
         batch.task, batch.schema, batch.wants_metadata = task, self.schema, self._needs_metadata
         batch.fetch_room, size, measured = self.fetch_room, 0, self._unmeasured <= 0
-        if self._blueprints and isinstance(task, Task):
-            batch.destinations = [Destination(blueprint, len(batch), self.memory) for blueprint in self._blueprints]
+        if self._packs and isinstance(task, Task):
+            batch.destinations = destinations_for(self.stages[1:], len(batch), self.memory)
         seconds = {"read": 0.0, "transform": 0.0, "collate": 0.0}
         with globals_restored() if batch.seeds else nullcontext():
             for stage in self.stages:

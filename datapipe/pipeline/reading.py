@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from datapipe.base.batch import Batch, Part, Stage, shared_buffer
+from datapipe.base.batch import Batch, Part, Stage, destinations_for, shared_buffer
 from datapipe.base.columns import Stacked
 from datapipe.base.errors import describe
 from datapipe.base.rng import BatchKeys, CarriedGlobals, SampleKey, seed_globals
@@ -88,15 +88,21 @@ class Read(Stage):
             _unite(batch)
 
     def _read_whole(self, batch: Batch, route: Route, shared: Shared | None, seeds: bool, metadata: list[Any]) -> bool:
-        request = ColumnRequest(route.keys, batch.memory)
+        request, destinations = ColumnRequest(route.keys, batch.memory), None
         if not route.pending:
             request.pad_value, request.destinations = self.pad_value, batch.destinations or ()
             request.shared, request.places, request.total = shared, route.places, len(batch)
+        elif route.reader._gives_own_columns:
+            destinations = request.destinations = destinations_for(
+                route.pending[0][0].stages, len(route.keys), batch.memory
+            )
         if seeds:
             seed_globals(batch.keys[0].bits("globals reader"))
         if (found := route.reader._read_whole(request, batch.wants_metadata)) is None:
             return False
         parts, own = found
+        if destinations is not None:
+            parts = [part._replace(destinations=destinations) for part in parts]
         batch.parts += [route.holding(part) for part in parts]
         for place, item in zip(route.places_in(batch), own, strict=False):
             metadata[place] = item | route.metadata
@@ -176,12 +182,15 @@ class MemberTransforms(Stage):
 
     def _transformed(self, batch: Batch, part: Part) -> list[Part]:
         places, parts = batch.places_of(part), [Part(None, part.columns, part.items)]
+        destinations = part.destinations
         for chain, keys in part.pending:
             own = Batch(keys, batch.memory, parts)
+            own.own_columns, own.destinations, destinations = destinations is not None, destinations, None
             own.carried = batch.carried and [batch.carried[place] for place in places]
             try:
                 for stage in chain.stages:
                     stage.run(own)
+                    own.own_columns &= stage.keeps_own_columns
             finally:
                 batch.at_fault = None if own.at_fault is None else places[own.at_fault]
             parts, batch.unbatched = own.parts, batch.unbatched or own.unbatched
