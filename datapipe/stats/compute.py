@@ -10,14 +10,18 @@ from typing import Any
 
 from datapipe.backends.choice import general_backend
 from datapipe.base.budget import MemoryBudget
-from datapipe.base.errors import DataError
+from datapipe.base.errors import DataError, listing
 from datapipe.base.options import flag, integer, is_omegaconf, plain
 from datapipe.base.progress import reporter
 from datapipe.base.ranks import from_all_ranks, sharing_ranks
+from datapipe.base.schema import Schema
 from datapipe.loader.loader import DataLoader
 from datapipe.pipeline.dataset import Dataset
+from datapipe.pipeline.multi import Concatenation
 from datapipe.sources.adapters import is_path
+from datapipe.sources.base import BaseReader
 from datapipe.sources.indexed import Reader
+from datapipe.sources.splitting import Subset
 from datapipe.stats.channel_axes import ChannelAxes
 from datapipe.stats.frames import frames_of
 from datapipe.stats.moments import Summary, accumulate, as_field_stats, branches, merged
@@ -152,6 +156,7 @@ def compute_stats(
     }
     stats = Stats(fields, sum(done for done, _, _ in shares))
     _warn_of_fills(opened[0], total)
+    _warn_of_mixed_entries(opened[0].reader, total)
     if output is not None:
         from_all_ranks(lambda: stats.save(output) if rank == 0 else None, world_size)
     return stats
@@ -191,3 +196,26 @@ def _warn_of_fills(dataset: Dataset, total: Summary) -> None:
         ranges[stored or name] = float(total[name, False].low.min()), float(total[name, False].high.max())
     for caution in dataset.reader._cautions(ranges):
         warnings.warn(caution, stacklevel=3)
+
+
+def _member_schemas(reader: BaseReader) -> Iterator[Schema]:
+    if isinstance(reader, Subset):
+        yield from _member_schemas(reader.reader)
+    elif isinstance(reader, Concatenation):
+        for member, transforms in zip(reader.readers, reader._transforms, strict=True):
+            yield from _member_schemas(member)
+            yield Chain(transforms, member._labelled_schema()).schema
+
+
+def _warn_of_mixed_entries(reader: BaseReader, total: Summary) -> None:
+    along = [(name, dim) for (name, delta), moments in total.items() for dim in moments.axes.dims if dim and not delta]
+    schemas = list(_member_schemas(reader)) if along else []
+    for name, dim in along:
+        infos = [schema[own] for schema in schemas for own in (name, f"input/{name}") if own in schema]
+        if len(found := list(dict.fromkeys(info.labels[dim] for info in infos if dim in info.labels))) > 1:
+            warnings.warn(
+                f"compute_stats pools the entries of {name!r} by their place along {dim!r}, but one dataset has "
+                f"{listing(found[0], 8)} there and another {listing(found[1], 8)}. Select the same from each, or give "
+                "each statistics of its own.",
+                stacklevel=3,
+            )

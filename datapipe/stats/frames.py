@@ -2,17 +2,19 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from datapipe.arrays.layout.coordinates import TIME_NAMES
 from datapipe.arrays.layout.index import SampleIndex, WindowIndex
 from datapipe.arrays.reader import ArrayReader
-from datapipe.base.errors import DataError
+from datapipe.base.errors import DataError, SampleError, describe
+from datapipe.base.field_names import within
 from datapipe.base.runs import offsets_of, runs_holding
 from datapipe.pipeline.dataset import Dataset
 from datapipe.pipeline.multi import Concatenation
+from datapipe.shards.probing import fixed_transforms
 from datapipe.sources.base import BaseReader
 from datapipe.sources.splitting import Subset
 
@@ -38,8 +40,25 @@ def frames_of(dataset: Dataset) -> Frames:
     return frames
 
 
-def _transformed(frames: Frames, transforms: list) -> Frames:
-    return frames._replace(dataset=Dataset(frames.dataset.reader, transforms=transforms, pin_memory=False))
+def _transformed(frames: Frames, transforms: list[Any]) -> Frames:
+    if not transforms:
+        return frames
+    try:
+        dataset = Dataset(frames.dataset.reader, transforms=transforms, pin_memory=False)
+        fixed = fixed_transforms(dataset.reader, dataset.transforms)
+    except SampleError:
+        raise
+    except Exception as error:
+        raise DataError(
+            "compute_stats: with tendencies, the transforms get one whole frame at a time, in a window as its input, "
+            f"and they fail on that ({describe(error)}). Measure the reader without them."
+        ) from error
+    if fixed < len(dataset.transforms):
+        raise DataError(
+            f"compute_stats: {dataset.transforms[fixed]!r} is random, and its draws would count as changes from frame "
+            "to frame. Measure tendencies without it."
+        )
+    return frames._replace(dataset=dataset)
 
 
 def _frames(reader: BaseReader, indices: np.ndarray | None) -> Frames:
@@ -53,31 +72,31 @@ def _frames(reader: BaseReader, indices: np.ndarray | None) -> Frames:
         return _frames(reader.reader, reader.indices[indices])
     if isinstance(reader, ArrayReader):
         return _of_arrays(reader, indices)
-    members, within = runs_holding(offsets_of([len(member) for member in reader.readers]), indices)
+    members, own = runs_holding(offsets_of([len(member) for member in reader.readers]), indices)
     parts = [
-        _transformed(_frames(reader.readers[number], within[members == number]), reader._transforms[number])
+        _transformed(_frames(reader.readers[number], own[members == number]), reader._transforms[number])
         for number in np.unique(members).tolist()
     ]
     return Frames(
-        Dataset(Concatenation([part.dataset for part in parts])),
+        Dataset(Concatenation([part.dataset for part in parts]), pin_memory=False),
         np.concatenate([part.follows for part in parts]),
         frozenset().union(*(part.static for part in parts)),
     )
 
 
 def _of_arrays(reader: ArrayReader, indices: np.ndarray) -> Frames:
-    reading, fields = reader._catalog.reading, reader._catalog.entry(0).layout.fields
-    samples = np.unique(indices // reader._tiles)
+    reading, layout = reader._catalog.reading, reader._catalog.entry(0).layout
+    samples, fields = np.unique(indices // reader._tiles), layout.fields
     index: SampleIndex
     if isinstance(reader._index, WindowIndex):
         index, follows = _of_windows(reader._index, samples)
         static = [name for name, field in fields.items() if field.time_axis is None]
     else:
         index, follows = _of_dated_samples(reader, samples)
-        contents = reader._catalog.entry(0).layout.contents
         static = [name for name, field in fields.items() if field.sample_axis is None]
         if reading.sample_axis is None:
-            static = [name for name in static if name in (*reading.static_fields, *contents.constants)]
+            keys = [*reading.static_fields, *layout.contents.constants]
+            static = [name for name in static if any(within(name, key) for key in keys)]
     # Each frame would draw a patch or points of its own, and tiles would count their overlap twice.
     whole = dataclasses.replace(
         reading,

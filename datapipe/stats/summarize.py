@@ -63,6 +63,7 @@ class Summarize(Stage):
                 accumulate(summary, (name, False), moments_of(values))
             if self._follows is not None:
                 frame = {name: values for name, values in measured if self._varies(values.field)}
+                self._refuse_time_as_channels(frame)
                 index = batch.keys.indices[batch.at_fault]
                 if found.last is not None:
                     summary |= changes(found.last, frame)
@@ -71,11 +72,17 @@ class Summarize(Stage):
                 found.last = frame if self._follows[index + 1] else None
             found.samples.append(summary)
 
+    def _refuse_time_as_channels(self, frame: Frame) -> None:
+        for field, values, axes, *_ in frame.values():
+            if -values.ndim in axes.places and info_of(self._schema, field).part and len(values) == 1:
+                raise DataError(
+                    f"channel_axis of {field!r} is the window's time, and tendencies take one frame at a time. Name "
+                    "another dimension."
+                )
+
     def _varies(self, field: str) -> bool:
         info = info_of(self._schema, field)
-        if any(other.part for other in self._schema.values()):
-            return info.part is not None
-        return info.origin not in self._static
+        return info.part is not None or (info.origin or field) not in self._static
 
     def _values(self, data: Any) -> list[tuple[str, Values]]:
         if not isinstance(data, Mapping):
