@@ -3,25 +3,23 @@
 import itertools
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from datapipe.backends.choice import general_backend
 from datapipe.base.budget import MemoryBudget
-from datapipe.base.errors import DataError, listing
+from datapipe.base.errors import DataError
 from datapipe.base.options import flag, integer, is_omegaconf, plain
 from datapipe.base.progress import reporter
 from datapipe.base.ranks import from_all_ranks, sharing_ranks
-from datapipe.base.schema import Schema
 from datapipe.loader.loader import DataLoader
 from datapipe.pipeline.dataset import Dataset
-from datapipe.pipeline.multi import Concatenation
 from datapipe.sources.adapters import is_path
 from datapipe.sources.base import BaseReader
 from datapipe.sources.indexed import Reader
-from datapipe.sources.splitting import Subset
+from datapipe.stats.cautions import warn_of_fills, warn_of_mixed_entries
 from datapipe.stats.channel_axes import ChannelAxes
 from datapipe.stats.frames import frames_of
 from datapipe.stats.moments import Summary, accumulate, as_field_stats, branches, merged
@@ -126,16 +124,17 @@ def compute_stats(
         )
         done = 0
 
-        def counted(report: Callable[[int, int | None], Any]) -> Iterator[Summary]:
+        def counted(report: Callable[[int, int | None], Any], pool: Executor) -> Iterator[Summary]:
             nonlocal done
-            for summaries in _in_batches(loader, borrowed):
+            for summaries in _in_batches(loader, borrowed, reader, pool):
                 done += len(summaries)
                 report(done, None if indices is None else len(indices))
                 yield from summaries
 
         try:
-            with loader, reporter("Statistics", progress if rank == 0 or callable(progress) else False) as report:
-                samples = counted(report)
+            shown = progress if rank == 0 or callable(progress) else False
+            with loader, reporter("Statistics", shown) as report, ThreadPoolExecutor(loader.num_workers or 1) as pool:
+                samples = counted(report, pool)
 
                 def block(low: int, high: int) -> Summary | None:
                     return _total(itertools.islice(samples, block_size)) if high - low == 1 else None
@@ -155,19 +154,25 @@ def compute_stats(
         name: as_field_stats(name, own, total.get((name, True))) for (name, delta), own in total.items() if not delta
     }
     stats = Stats(fields, sum(done for done, _, _ in shares))
-    _warn_of_fills(opened[0], total)
-    _warn_of_mixed_entries(opened[0].reader, total)
+    warn_of_fills(opened[0], total)
+    warn_of_mixed_entries(opened[0].reader, total)
     if output is not None:
         from_all_ranks(lambda: stats.save(output) if rank == 0 else None, world_size)
     return stats
 
 
-def _in_batches(batches: Iterable[Summaries], borrowed: int) -> Iterator[list[Summary]]:
+def _in_batches(
+    batches: Iterable[Summaries], borrowed: int, reader: BaseReader, pool: Executor
+) -> Iterator[list[Summary]]:
     """The samples' summaries, with the changes that reach from one batch into the next."""
     before = None
     for batch in batches:
         if before is not None and batch.first is not None:
-            batch.samples[0] |= changes(before, batch.first)
+            try:
+                # Large frames come one to a batch, so all their changes are measured here.
+                batch.samples[0] |= changes(before, batch.first, pool.map)
+            except DataError as error:
+                raise DataError(f"{reader._origin_of(batch.start)}: {error}") from None
         yield batch.samples[borrowed:]
         before, borrowed = batch.last, 0
 
@@ -185,37 +190,3 @@ def _refuse_to_overwrite(output: Path, dataset: Dataset) -> None:
         os.path.realpath(str(source)) == str(output) for source in dataset.reader._source_locations
     ):
         raise DataError(f"{output}: the samples are read from this file. Give output a new one, such as stats.json.")
-
-
-def _warn_of_fills(dataset: Dataset, total: Summary) -> None:
-    if not isinstance(dataset.reader, Reader):
-        return
-    schema, ranges = dataset._chains()[0].schema, {}
-    for name in (name for name, delta in total if not delta):
-        stored = next((schema[own].origin for own in (name, f"input/{name}") if own in schema), None)
-        ranges[stored or name] = float(total[name, False].low.min()), float(total[name, False].high.max())
-    for caution in dataset.reader._cautions(ranges):
-        warnings.warn(caution, stacklevel=3)
-
-
-def _member_schemas(reader: BaseReader) -> Iterator[Schema]:
-    if isinstance(reader, Subset):
-        yield from _member_schemas(reader.reader)
-    elif isinstance(reader, Concatenation):
-        for member, transforms in zip(reader.readers, reader._transforms, strict=True):
-            yield from _member_schemas(member)
-            yield Chain(transforms, member._labelled_schema()).schema
-
-
-def _warn_of_mixed_entries(reader: BaseReader, total: Summary) -> None:
-    along = [(name, dim) for (name, delta), moments in total.items() for dim in moments.axes.dims if dim and not delta]
-    schemas = list(_member_schemas(reader)) if along else []
-    for name, dim in along:
-        infos = [schema[own] for schema in schemas for own in (name, f"input/{name}") if own in schema]
-        if len(found := list(dict.fromkeys(info.labels[dim] for info in infos if dim in info.labels))) > 1:
-            warnings.warn(
-                f"compute_stats pools the entries of {name!r} by their place along {dim!r}, but one dataset has "
-                f"{listing(found[0], 8)} there and another {listing(found[1], 8)}. Select the same from each, or give "
-                "each statistics of its own.",
-                stacklevel=3,
-            )

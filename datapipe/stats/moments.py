@@ -52,7 +52,7 @@ def _in_rows(tensor: torch.Tensor, like: Values, dtype: torch.dtype) -> torch.Te
     places = like.axes.places
     moved = tensor.detach().cpu().expand(like.values.shape).movedim(places, tuple(range(len(places))))
     entries, others = math.prod(moved.shape[: len(places)]), math.prod(moved.shape[len(places) :])
-    return torch.empty(moved.shape, dtype=dtype).copy_(moved).reshape(entries, others)
+    return torch.empty(moved.shape, dtype=dtype, device="cpu").copy_(moved).reshape(entries, others)
 
 
 def _masked_rows(given: Values) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The last stage of the job that measures a data set: it reduces each sample in the worker that loaded it."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from datapipe.base.field_names import FieldIndex, check_field, flatten, required
 from datapipe.base.schema import FieldInfo, Schema, info_of
 from datapipe.stats.channel_axes import ChannelAxes
 from datapipe.stats.frames import Frames
-from datapipe.stats.moments import Summary, Values, accumulate, moments_of
+from datapipe.stats.moments import Moments, Summary, Values, accumulate, moments_of
 from datapipe.stats.weighting import Fields, Weighting
 
 Frame = dict[str, Values]
@@ -26,12 +26,16 @@ class Summaries:
     """One for each sample of a batch, and the frames at its ends where a pair reaches into the next batch."""
 
     samples: list[Summary]
+    start: int
+    """The number of the first."""
     first: Frame | None = None
     last: Frame | None = None
 
 
-def changes(before: Frame, frame: Frame) -> Summary:
-    return {(name, True): moments_of(values, before[name]) for name, values in frame.items() if name in before}
+def changes(before: Frame, frame: Frame, mapped: Callable[..., Iterator[Moments]] = map) -> Summary:
+    names = [name for name in frame if name in before]
+    found = mapped(lambda name: moments_of(frame[name], before[name]), names)
+    return {(name, True): moments for name, moments in zip(names, found, strict=True)}
 
 
 class Summarize(Stage):
@@ -56,7 +60,7 @@ class Summarize(Stage):
                 )
 
     def run(self, batch: Batch) -> None:
-        batch.data = found = Summaries([])
+        batch.data = found = Summaries([], int(batch.keys.indices[0]))
         for batch.at_fault, sample in enumerate(batch.samples()):  # noqa: B020
             measured, summary = self._values(sample[0] if isinstance(sample, tuple) else sample), Summary()
             for name, values in measured:

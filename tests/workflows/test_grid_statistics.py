@@ -233,6 +233,15 @@ def test_tendencies_skip_a_missing_step_in_every_layout(tmp_path, layout):
     assert stats["orography"].delta_std is None
 
 
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_a_frame_of_another_shape_is_an_error_that_names_its_file(tmp_path, batch_size):
+    for step, size in enumerate([3, 3, 4]):
+        np.savez(tmp_path / f"{step}.npz", u=np.ones(size))
+    reader = open_reader(tmp_path, time_window=dp.TimeWindow(1, 0, across_files=True), on_mismatch="ignore")
+    with pytest.raises(dp.DataError, match=r"2\.npz.*'input/u' has the shape \(1, 4\), and \(1, 3\) a step before"):
+        dp.compute_stats(reader, tendencies=True, batch_size=batch_size)
+
+
 def test_months_of_different_lengths_are_one_step_apart():
     data = era5("2019-01-01", 14, "MS", calendar="noleap")[["t2m"]]
     found = dp.compute_stats(XarrayReader(data, fields=["t2m"], sample_axis="time"), tendencies=True)
