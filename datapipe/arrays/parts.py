@@ -43,6 +43,8 @@ class PathPart(NamedTuple):
 class ReaderFormat(Format):
     """An `ArrayReader` as a format, so that its `_open_source`, and the extensions that it declares, have their say."""
 
+    _is_narrowed = False
+
     def __init__(self, reader: Any) -> None:
         self._reader = reader
         self.inner: Format | None = reader._array_format
@@ -62,14 +64,18 @@ class ReaderFormat(Format):
         return not any(claims.extensions or claims.signatures or claims.markers for claims in (self, self.inner))
 
     def open(self, origin: Origin) -> Source:
-        return self._reader._open_source(origin)
+        reader = self._reader
+        if self._is_narrowed:  # The parts of a dict share a reader, and each is narrowed in its own way.
+            reader = copy.copy(reader)
+            reader._array_format = self.inner
+        return reader._open_source(origin)
 
     def _narrowed(self, asked: Asked) -> Format:
         if self.inner is None or (inner := self.inner._narrowed(asked)) is self.inner:
             return self
-        reader = copy.copy(self._reader)
-        reader._array_format = inner
-        return ReaderFormat(reader)
+        narrowed = copy.copy(self)
+        narrowed.inner, narrowed._is_narrowed = inner, True
+        return narrowed
 
     def __repr__(self) -> str:
         return type(self._reader).__name__ if self.inner is None else repr(self.inner)
