@@ -1,6 +1,7 @@
 """Which messages make each field, and which fields a reader has asked for."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from datapipe.arrays import Blob, Source
 from datapipe.arrays.format import Asked
 from datapipe.base.dates import iso_dates
-from datapipe.base.errors import DataError, choices
+from datapipe.base.errors import DataError
 from datapipe.base.field_names import within
 from datapipe.readers.grib.filtering import difference
 from datapipe.readers.grib.grid import Grid, axes_of, same_grid
@@ -47,9 +48,10 @@ def by_name(index: GribIndex, numbers: np.ndarray, asked: Asked) -> dict[str, np
     }
 
 
-def chosen_fields(index: GribIndex, blob: Blob, numbers: np.ndarray, asked: Asked, source: Source) -> list[Field]:
+def chosen_fields(
+    index: GribIndex, blob: Blob, named: Mapping[str, np.ndarray], asked: Asked, source: Source
+) -> list[Field]:
     """Those that can't be read are set aside in `source`."""
-    named = by_name(index, numbers, asked)
     wanted = [name.partition("@")[0] for name in asked.fields or named]
     chosen = [name for name in named if any(within(name, one) for one in wanted)]
     described = _Describer(index, blob)
@@ -59,19 +61,8 @@ def chosen_fields(index: GribIndex, blob: Blob, numbers: np.ndarray, asked: Aske
             fields.append(described.field(name, named[name]))
         if fields and not chosen:
             break  # Only coordinates or defaults are wanted, and one field will do for the axes.
-    source.left_out |= dict.fromkeys(named.keys() - set(chosen), "it is not in fields") if chosen else {}
+    source.left_out |= {name: "it is not in fields" for name in named if name not in chosen}
     return fields
-
-
-def check_names(index: GribIndex, numbers: np.ndarray, asked: Asked, source: Source) -> None:
-    """The array layer's own error would list only the fields that were asked for."""
-    known = [*by_name(index, numbers, asked), *source.arrays, *source.left_out]
-    for name in asked.fields or ():
-        if name not in asked.optional and not any(within(own, name.partition("@")[0]) for own in known):
-            raise DataError(
-                f"{name!r} is not a field. {choices(name, set(known), 'Fields')} If only some files have it, give it "
-                "an entry in default_values."
-            )
 
 
 class _Describer:

@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from datapipe.arrays import ArrayReader, Format, Location, Source
+import numpy as np
+
+from datapipe.arrays import ArrayReader, Blob, Format, Location, Source
 from datapipe.arrays.format import Asked
-from datapipe.base.errors import DataError
+from datapipe.base.errors import DataError, choices
+from datapipe.base.field_names import within
 from datapipe.base.options import check_options
-from datapipe.readers.grib.fields import check_names, chosen_fields
+from datapipe.readers.grib.fields import by_name, chosen_fields
 from datapipe.readers.grib.filtering import as_filter, keys_of, passing
-from datapipe.readers.grib.index import index_of
+from datapipe.readers.grib.index import GribIndex, index_of
 from datapipe.readers.grib.stacking import add_fields
 from datapipe.readers.index_cache import index_folder
 
@@ -40,11 +43,25 @@ class GribFormat(Format):
     def open(self, origin: Location) -> Source:
         with closing(origin.blob()) as blob:
             index = index_of(blob, index_folder(self._index_dir, "grib"), keys_of(self.filter))
-            source, messages = Source(resources=[blob]), passing(index, self.filter)
-            if fields := chosen_fields(index, blob, messages, self._asked, source):
-                add_fields(source, fields, index, blob, self._asked)
-            check_names(index, messages, self._asked, source)
-        return source
+            asked = self._asked
+            named = by_name(index, passing(index, self.filter), asked)
+            source = _source(index, blob, named, asked)
+            known = {*named, *source.arrays, *source.left_out}
+            needed = [name.partition("@")[0] for name in asked.fields or () if name not in asked.optional]
+            if not (unknown := [name for name in needed if not any(within(own, name) for own in known)]):
+                return source
+            # A subclass may yet make that field from others. If not, the reader's error is to list them all.
+            try:
+                return _source(index, blob, named, asked._replace(fields=None))
+            except DataError:
+                raise DataError(f"{unknown[0]!r} is not a field. {choices(unknown[0], known, 'Fields')}") from None
+
+
+def _source(index: GribIndex, blob: Blob, named: Mapping[str, np.ndarray], asked: Asked) -> Source:
+    source = Source(resources=[blob])
+    if fields := chosen_fields(index, blob, named, asked, source):
+        add_fields(source, fields, index, blob, asked)
+    return source
 
 
 class GribReader(ArrayReader, format=GribFormat()):

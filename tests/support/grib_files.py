@@ -39,8 +39,9 @@ def message(hour=0, name="t", level=500, number=None, *, edition=2, values=None,
     for key, value in (settings | grid | {"bitsPerValue": 16} | keys).items():
         eccodes.codes_set(handle, key, value)
     values = np.array(values_at(hour, level, number or 0) if values is None else values, float).ravel()
+    eccodes.codes_set(handle, "missingValue", 1e20)
     if np.isnan(values).any():
-        eccodes.codes_set_key_vals(handle, {"bitmapPresent": 1, "missingValue": 1e20})
+        eccodes.codes_set(handle, "bitmapPresent", 1)
     eccodes.codes_set_values(handle, np.nan_to_num(values, nan=1e20))
     if packing:
         eccodes.codes_set(handle, "packingType", packing)
