@@ -138,6 +138,17 @@ class Concatenation(RoutingReader):
     def __len__(self) -> int:
         return int(self._offsets[-1])
 
+    def over(self, readers: Sequence[Reader]) -> "Concatenation":
+        """The mix of other readers, each under the transforms of the member in its place."""
+        pairs = zip(readers, self._transforms, strict=True)
+        return Concatenation([Dataset(reader, transforms=transforms) for reader, transforms in pairs])
+
+    def with_window(self, **changes: Any) -> "Concatenation":
+        readers: list[Any] = self.readers
+        if lacking := [number for number, reader in enumerate(readers) if not hasattr(reader, "with_window")]:
+            raise DataError(f"with_window needs array readers, and dataset {lacking[0]} is {readers[lacking[0]]!r}.")
+        return self.over([reader.with_window(**changes) for reader in readers])
+
     def _routes(self, keys: BatchKeys) -> list[Route]:
         members, indices = runs_holding(self._offsets, keys.indices)
         routes = []

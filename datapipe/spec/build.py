@@ -22,7 +22,7 @@ from datapipe.spec.identity import SplitSource
 from datapipe.spec.opening import Sources, built, with_window
 from datapipe.spec.sections import LoaderSpec, MaterializeSpec, NormalizeSpec, TrainingSpec
 from datapipe.stats_file import Stats
-from datapipe.transforms import Normalize
+from datapipe.transforms import Channels, Normalize
 from datapipe.transforms.base import as_list
 
 SPLITS = ("train", "val", "test")
@@ -45,13 +45,18 @@ class EvalLoader(DataLoader):
 
 @dataclass
 class Loaders:
-    """What `DataSpec.build` makes. A split that the spec lacks is None. `normalize.inverse` restores the units."""
+    """What `DataSpec.build` makes. A split that the spec lacks is None. `normalize.inverse` restores the units.
+
+    Attributes:
+        channels: The last `Channels` among the transforms that all splits share, for `to_xarray`.
+    """
 
     train: DataLoader
     val: DataLoader | None
     test: DataLoader | None
     normalize: Normalize | None
     stats: Stats | None
+    channels: Channels | None = None
 
     def close(self) -> None:
         for loader in (self.train, self.val, self.test):
@@ -169,4 +174,6 @@ class Splits:
 
     def loaders(self, batch_size: int) -> Loaders:
         val, test = (self.loader(name, batch_size) if name in self else None for name in SPLITS[1:])
-        return Loaders(self.loader("train", batch_size), val, test, self.normalize, self.stats)
+        shared = [item for name in TRANSFORM_LISTS if not name.startswith("train_") for item in self._transforms[name]]
+        channels = next((item for item in reversed(shared) if isinstance(item, Channels)), None)
+        return Loaders(self.loader("train", batch_size), val, test, self.normalize, self.stats, channels)

@@ -20,7 +20,8 @@ class DataSpec(Spec):
     """A data set's splits, and the work done on them in the order of the attributes here.
 
     Attributes:
-        source: A path as for `open_reader`, a reader's `_target_` config, a reader or a torch dataset.
+        source: A path as for `open_reader`, a reader's `_target_` config, a reader, a torch dataset, or a
+            `MultiDataset` or its config, whose members are each split by themselves.
         format: For a path, the reader's registered or dotted name. The default is to tell it from the files.
         reader_options: The reader's arguments, for every source that is a path or a config.
         val_source: Like `test_source`: that split's own data, in place of a share of `source`.

@@ -10,6 +10,7 @@ from hydra.utils import instantiate
 
 from datapipe.base.errors import DataError, describe
 from datapipe.pipeline.dataset import Dataset
+from datapipe.pipeline.multi import Concatenation, MultiDataset
 from datapipe.sources.adapters import as_reader, is_path
 from datapipe.sources.detection import open_reader
 from datapipe.sources.splitting import split_and_method
@@ -80,9 +81,29 @@ class Sources:
 
     def _readers(self, place: str, config: Any) -> dict[str, Any]:
         reader = built(config, place) if isinstance(config, dict) else config
+        if isinstance(reader, MultiDataset):
+            return self._mixes(place, reader)
         if isinstance(reader, Dataset):
             raise DataError(f"{place} is a Dataset. Give its reader, and list its transforms in the spec.")
-        reader = open_reader(**reader) if isinstance(reader, dict) else as_reader(reader)
+        return self._split(place, open_reader(**reader) if isinstance(reader, dict) else as_reader(reader))
+
+    def _mixes(self, place: str, mix: MultiDataset) -> dict[str, Any]:
+        """Each member is split by itself, so that every split has all of them."""
+        if mix.transforms or mix.batch_transforms or mix.device is not None:
+            raise DataError(
+                f"{place} is a MultiDataset with a device, batch_transforms or transforms for all members. Give those "
+                "to the spec, and leave each member only its own transforms."
+            )
+        members = []
+        for number, member in enumerate(mix.datasets):
+            try:
+                members.append(self._split(place, member.reader))
+            except DataError as error:
+                raise DataError(f"Dataset {number} of {place}: {error}") from error
+        assert isinstance(mix.reader, Concatenation)
+        return {name: mix.reader.over([parts[name] for parts in members]) for name in members[0]}
+
+    def _split(self, place: str, reader: Any) -> dict[str, Any]:
         if place == "source" and self.splits:
             return split_and_method(reader, self.splits, self.seed, self.split_by)[0]
         return {"train" if place == "source" else place.removesuffix("_source"): reader}

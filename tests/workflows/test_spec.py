@@ -430,3 +430,22 @@ def test_normalized_transforms_come_after_the_scaling_and_are_not_measured():
 def test_an_array_of_paths_is_a_source():
     with DataSpec(np.array(["a.h5"]), reader_options={"sample_axis": 0}).build() as data:
         assert len(epoch(data.train, "u")) == 10
+
+
+def test_each_member_of_a_mix_is_split_by_itself_and_keeps_its_transforms():
+    write_hdf5(Path("b.h5"), {"u": np.arange(20.0)[:, None] * np.ones(3)})
+    window = {"_target_": "datapipe.readers.open_reader", "fields": ["u"], "time_window": {"inputs": 1, "axis": 0}}
+    negated = {"_target_": "datapipe.Dataset", "reader": window | {"path": "b.h5"}, "transforms": scale(-1.0)}
+    mix = {"_target_": "datapipe.MultiDataset", "_args_": [window | {"path": "a.h5"}, negated]}
+    options = {"windows": {"val": {"targets": 3}}, "loader": {"shuffle": {"shares": [1, 1]}, "batch_size": 4}}
+    with DataSpec(mix, splits={"train": 0.6, "val": 0.4}, **options).build() as data:
+        assert len(data.train.dataset) == 5 + 11
+        assert [batch["target", "u"].flatten(1)[:, -1].tolist() for batch in data.val] == [
+            [9],
+            [-15, -16, -17, -18],
+            [-19],
+        ]
+    with pytest.raises(dp.DataError, match="Dataset 0 of source: The split 'val'"):
+        DataSpec(mix, splits={"train": [0, 12], "val": [12, 20]}).build()
+    with pytest.raises(dp.DataError, match="Give those to the spec"):
+        DataSpec(mix | {"transforms": scale(2)}).build()
