@@ -51,6 +51,7 @@ def describe_anemoi(source: Source) -> None:
 
 
 def _names(attrs: dict[str, Any], count: int) -> list[str]:
+    names: Any
     # As in Anemoi itself, "name_to_index" counts first.
     if isinstance(given := attrs.get("name_to_index"), dict):
         by_index = {index: name for name, index in given.items()}
