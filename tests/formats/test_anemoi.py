@@ -133,6 +133,20 @@ def test_a_step_without_stored_tendencies_is_an_error_that_lists_the_others(stor
         ZarrReader(store, fields=["data"], time_window=PAIRS | {"step": 3}).normalization(tendencies=True)
 
 
+def test_variables_become_channels_and_come_back_by_name_in_physical_units(store):
+    select = {"variable": ["z_500", "2t"], "ensemble": 0}
+    reader = ZarrReader(store, fields=["data"], select=select, time_window=PAIRS, dates=True)
+    normalize, forcings = dp.Normalize(**reader.normalization()), dp.Forcings(reader, ["cos_zenith"])
+    channels = dp.Channels(reader, ["data"], extra=forcings.names, grid=["cell"])
+    with dp.DataLoader(
+        dp.Dataset(reader, transforms=[normalize, forcings, channels]), 2, collate_metadata=True
+    ) as loader:
+        batch, metadata = next(iter(loader))
+    forecast = dp.to_xarray(batch["target", "x"], metadata, reader, channels=channels, normalize=normalize)
+    assert [name.removeprefix("data_") for name in channels.names] == ["z_500", "2t", "cos_zenith"]
+    assert forecast["data"].sel(variable="z_500").values[:, 0, 0].tolist() == [101, 102]
+
+
 def test_normalization_is_refused_for_other_stores():
     with pytest.raises(dp.DataError, match=r"Anemoi.*compute_stats"):
         ZarrReader(zarr.create_array({}, data=np.zeros(3))).normalization()

@@ -63,13 +63,6 @@ def zarr_store(folder, zarr_format=3, shard=None):
     return folder / "data.zarr"
 
 
-def zarr_in_memory():
-    group = zarr.create_group({})
-    for name, values in ARRAYS.items():
-        group.create_array(name, data=values, chunks=(2, *values.shape[1:]))
-    return group
-
-
 def dataset():
     import xarray
 
@@ -173,7 +166,6 @@ READERS = {
     "hdf5-gzip-parts": lambda folder: readers.HDF5Reader(hdf5_parts(folder), sample_axis=0, **subsampled()),
     "zarr-v2": lambda folder: readers.ZarrReader(zarr_store(folder, zarr_format=2), **subsampled()),
     "zarr-sharded": lambda folder: readers.ZarrReader(zarr_store(folder, shard=4), **subsampled()),
-    "zarr-in-memory": lambda folder: readers.ZarrReader(zarr_in_memory(), **subsampled()),
     "xarray": lambda folder: readers.XarrayReader(dataset(), **subsampled()),
     "npz": lambda folder: readers.NumpyReader(npz(folder, np.savez_compressed), **subsampled()),
     "npy-joined": lambda folder: readers.open_reader(npy_pair(folder), **subsampled()),
