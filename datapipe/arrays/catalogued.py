@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datapipe.arrays.chunk_blocks import chunk_blocks
 from datapipe.arrays.filling import read_parts
 from datapipe.arrays.layout.catalog import Catalog
 from datapipe.arrays.layout.dating import Dating
@@ -15,6 +16,7 @@ from datapipe.base.batch import Part
 from datapipe.base.memory import UnpooledMemory
 from datapipe.base.rng import BatchKeys
 from datapipe.base.schema import Schema, opened, overlaid
+from datapipe.plan.blocks import ChunkBlocks
 from datapipe.sources.indexed import ChunkWaste, Reader
 from datapipe.sources.request import ColumnRequest, as_array
 from datapipe.storage.fetching import Needs
@@ -88,6 +90,9 @@ class CatalogReader(Reader):
     @property
     def _block_sizes(self) -> np.ndarray:
         return self._index.blocks
+
+    def _chunk_blocks(self) -> ChunkBlocks | None:
+        return chunk_blocks(self._catalog, self._index)
 
     @property
     def _trajectory_sizes(self) -> np.ndarray | None:

@@ -50,10 +50,12 @@ def add_needs(catalog: Catalog, index: SampleIndex, keys: BatchKeys, needs: Need
 
 def chunk_waste(catalog: Catalog, index: SampleIndex, keys: BatchKeys) -> Iterator[ChunkWaste]:
     for name, array, boxes in _wanted(Entries(catalog, {}), index, keys):
+        needed = array.nbytes if boxes is None else int((boxes.high - boxes.low).prod(1).sum()) * array.dtype.itemsize
         if array.chunks and boxes is not None:
-            needed, touched = int((boxes.high - boxes.low).prod(1).sum()), len(boxes.cells(array.chunks))
-            size = array.dtype.itemsize
-            yield ChunkWaste(name, array.chunks, needed * size, touched * math.prod(array.chunks) * size)
+            touched = len(boxes.cells(array.chunks)) * math.prod(array.chunks) * array.dtype.itemsize
+            yield ChunkWaste(name, array.chunks, needed, touched, bool(array.compression) or catalog.waits)
+        else:
+            yield ChunkWaste(name, (), needed, needed, whole=False)
 
 
 def _files(index: SampleIndex, indices: np.ndarray) -> list[int]:

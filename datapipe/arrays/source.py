@@ -78,6 +78,10 @@ class Array(ABC):
         """Where the values start, if they lie there just as they would in memory."""
         return None
 
+    def chunk_numbers(self, axis: int, entries: np.ndarray) -> np.ndarray:
+        """Numbers that are equal for those `entries` along `axis` which lie in the same stored chunks."""
+        return entries // self.chunks[axis] if self.chunks and axis < len(self.chunks) else entries
+
     def read_many(self, reads: Sequence[Read]) -> None:
         """Do all of a batch's reads. Override it where they can share work."""
         for selection, out in reads:

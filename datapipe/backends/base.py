@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from datapipe.base.rng import HomeThread
 from datapipe.pipeline.job import Job, Loaded
+from datapipe.pipeline.reading import Read
 from datapipe.plan.base import Plan
 from datapipe.plan.order import Order
 from datapipe.plan.stream import StreamPlan
@@ -59,6 +60,12 @@ class Backend(ABC):
         """Called once. Refuse here what can't be run, and start workers only when `run` needs them."""
         self.job, self.workers, self.plan, self._home = job, workers, plan, HomeThread()
         job.fetch_room = job.budget.read_ahead // (workers.ahead + 2)
+        if isinstance(read := job.stages[0], Read):
+            read.keeper.threads, read.keeper.lag = self._decoding_threads(), workers.ahead + 1
+
+    def _decoding_threads(self) -> int:
+        """How many decode chunks ahead of need, in each process that loads."""
+        return min(1, self.workers.count)
 
     @abstractmethod
     def run(self, tasks: Iterator[Any]) -> Iterator[Loaded]:

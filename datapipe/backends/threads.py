@@ -97,6 +97,9 @@ class ThreadLoader(Backend):
     _read_ahead: ReadAhead | None = None
     _fetching_threads = 4
 
+    def _decoding_threads(self) -> int:
+        return self.workers.count
+
     def run(self, tasks: Iterator[Any]) -> Iterator[Loaded]:
         tasks = iter(tasks)
         if (wanted := self._wanted()) is None:
@@ -119,7 +122,7 @@ class ThreadLoader(Backend):
         budget, in_flight = self.job.budget.read_ahead, self.workers.ahead + 2
         fit = min(budget // max(1, 2 * fetcher.largest), descriptor_budget() // max(1, 2 * fetcher.most_files))
         room = max(in_flight, min(fit, in_flight + _BATCHES_READ_AHEAD))
-        return [BatchBytes(fetcher, task.keys, budget // room)], room
+        return [BatchBytes(fetcher, task, budget // room)], room
 
     def _load(self, tasks: Iterator[Any]) -> Generator[Loaded, None, None]:
         if not self.workers.count:

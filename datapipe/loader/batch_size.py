@@ -19,10 +19,8 @@ from datapipe.base.options import integer
 from datapipe.base.ranks import from_all_ranks, sharing_ranks
 from datapipe.base.resources import memory_limit
 from datapipe.base.rng import globals_restored
-from datapipe.loader.loader import DataLoader, plain_copy
-from datapipe.loader.planning import members_kept_apart
+from datapipe.loader.loader import DataLoader, orders_to_probe, plain_copy
 from datapipe.pipeline.device import map_tensors
-from datapipe.plan.by_source import BySource
 from datapipe.sources.indexed import Reader
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed", "bad_alloc")
@@ -107,27 +105,18 @@ def _for_probing(loader: DataLoader, steps: int) -> DataLoader:
     """A loader whose epoch is `steps` full batches from all over the data, with no workers where they add nothing."""
     simple = loader.backend.name in ("threads", "torch", "shards")
     inline = {"backend": "torch", "num_workers": 0, "timeout": None} if simple else {}
-    shuffle = BySource() if isinstance(loader._options.shuffle, BySource) else isinstance(loader.dataset.reader, Reader)
-    like = plain_copy(loader, shuffle=shuffle, sampler=None, steps_per_epoch=steps, **inline)
+    like = plain_copy(loader, shuffle=orders_to_probe(loader)[0], sampler=None, steps_per_epoch=steps, **inline)
     # torch would keep the pinned blocks of every size that was tried, for the rest of the run.
     like.dataset = copy.copy(like.dataset)
     like.dataset.pin_memory = False
     return like
 
 
-def _orders(like: DataLoader) -> list[Any]:
-    """Members that are kept apart may differ in shape, so each is tried."""
-    if (sizes := members_kept_apart(like.dataset, like._options.shuffle)) is None:
-        return [like._options.shuffle]
-    members = range(len(sizes))
-    return [BySource([int(other == member) for other in members]) for member in members if sizes[member]]
-
-
 def _attempt(
     step: Callable[[Any], Any], like: DataLoader, size: int, budget: int | None, signs: tuple[str, ...]
 ) -> str | None:
     """How memory ran out, if it did. Only the text is kept: the exception's frames hold the step's tensors."""
-    probes = [like.replace(batch_size=size, shuffle=order) for order in _orders(like)]
+    probes = [like.replace(batch_size=size, shuffle=order) for order in orders_to_probe(like)]
     try:
         for probe in probes:
             with probe, _host_limit(budget):

@@ -1,5 +1,6 @@
 """The loader: it joins a dataset, a plan and a backend, and owns the epoch and the saved position."""
 
+import functools
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from time import perf_counter
@@ -11,15 +12,18 @@ from datapipe.base.errors import DataError
 from datapipe.base.options import integer, plain
 from datapipe.base.ranks import joined_ranks, resolve_rank
 from datapipe.loader.options import LoaderOptions, check_option_names
-from datapipe.loader.planning import indexed_plan, members_kept_apart
+from datapipe.loader.orders import members_kept_apart, warn_of_waste
 from datapipe.loader.position import Position
 from datapipe.loader.trainers import LoaderSampler, TrainerEpochs
+from datapipe.pipeline.composition import split_records
 from datapipe.pipeline.dataset import Dataset
 from datapipe.pipeline.delivery import DeviceStage, LoaderStats, check_keys, marks_of
 from datapipe.pipeline.job import Job
 from datapipe.pipeline.multi import MarkSource
 from datapipe.plan.base import Batching, Plan
-from datapipe.plan.order import Order
+from datapipe.plan.by_source import BySource, SourcePlan
+from datapipe.plan.indexed import IndexedPlan
+from datapipe.plan.order import Extent, Order, SamplerOrder, Sequential, Shuffle, WindowShuffle, is_by_chunk
 from datapipe.plan.stream import StreamPlan
 from datapipe.sources.adapters import GivesBatches, is_path
 from datapipe.sources.indexed import Reader
@@ -103,9 +107,12 @@ class DataLoader(GivesBatches):
             replace=replacing,
             memory_budget=options.memory_budget,
         )
-        if members := members_kept_apart(self.dataset, options.shuffle):
-            self._job = self._job.with_stages([*self._job.stages, MarkSource(members)])
+        self._member_sizes = members_kept_apart(self.dataset, options.shuffle)
+        if self._member_sizes:
+            self._job = self._job.with_stages([*self._job.stages, MarkSource(self._member_sizes)])
         self._open(*resolve_rank(options.rank, options.world_size))
+        if isinstance(reader, Reader) and isinstance(self._plan, IndexedPlan):
+            warn_of_waste(reader, self._plan.order)
         stream_workers = self._plan.workers if isinstance(self._plan, StreamPlan) else None
         self._device_stage = DeviceStage(self.dataset, options.max_failures, stream_workers, marks_of(self._job))
         self._run: Generator[Any, None, None] | None = None
@@ -120,7 +127,7 @@ class DataLoader(GivesBatches):
         backend = choose_backend(options.backend, reader)
         plan: Plan
         if isinstance(reader, Reader):
-            plan = indexed_plan(reader, batching, options, backend)
+            plan = _indexed_plan(reader, self._member_sizes, batching, options, backend)
         else:
             plan = StreamPlan(batching, reader.shuffle_buffer, bool(options.shuffle), self._workers.count)
         backend.open(self._job, self._workers, plan)
@@ -261,3 +268,31 @@ def plain_copy(loader: DataLoader, /, **changes: Any) -> DataLoader:
     fresh = DataLoader(loader.dataset, **vars(loader._options) | changes)
     fresh._borrows_files = True
     return fresh
+
+
+def orders_to_probe(loader: DataLoader) -> list[bool | Order]:
+    """Orders that together give batches from all over the data. Members that are kept apart get one each."""
+    if sizes := loader._member_sizes:
+        members = range(len(sizes))
+        return [BySource([int(other == member) for other in members]) for member in members if sizes[member]]
+    shuffle = loader._options.shuffle
+    return [shuffle if is_by_chunk(shuffle) else isinstance(loader.dataset.reader, Reader)]
+
+
+def _indexed_plan(
+    reader: Reader, members: list[int] | None, batching: Batching, options: LoaderOptions, backend: Backend
+) -> IndexedPlan:
+    order: Order
+    shuffle = options.shuffle
+    if options.sampler is not None:
+        order = SamplerOrder(options.sampler)
+    elif isinstance(shuffle, bool):
+        order = Sequential() if not shuffle else WindowShuffle() if reader._reads_whole_shards else Shuffle()
+    else:
+        order = shuffle
+    order = backend.order(order, explicit=shuffle is not True)
+    splits, replacing = functools.partial(split_records, reader), options.on_error == "replace"
+    if members and isinstance(order, BySource):
+        return SourcePlan(batching, members, order, replacing=replacing, splits=splits)
+    extent = Extent(len(reader), reader._block_sizes, reader._chunk_blocks)
+    return IndexedPlan(batching, extent, order, adaptable=shuffle is True, replacing=replacing, splits=splits)

@@ -13,6 +13,7 @@ from datapipe.base.rng import BatchKeys, current_scope
 from datapipe.base.runs import offsets_of, places_by_run, run_holding, runs_holding
 from datapipe.base.schema import Schema, mixed
 from datapipe.pipeline.dataset import Dataset
+from datapipe.plan.blocks import ChunkBlocks
 from datapipe.sources.base import BaseReader
 from datapipe.sources.indexed import Reader, Route
 from datapipe.sources.routing import RoutingReader
@@ -172,6 +173,18 @@ class Concatenation(RoutingReader):
         return np.concatenate(
             [[len(reader)] if reader._block_sizes is None else reader._block_sizes for reader in self._members]
         )
+
+    def _chunk_blocks(self) -> ChunkBlocks | None:
+        each = [reader._chunk_blocks() for reader in self._members]
+        if not (chunked := list(filter(None, each))):
+            return None
+        # A member without chunks is cut into blocks as large as the others', so that windows mix them evenly.
+        size = int(np.median(np.concatenate([own.sizes for own in chunked])))
+        sizes = [
+            own.sizes if own else np.diff(np.arange(0, len(reader), size), append=len(reader))
+            for reader, own in zip(self._members, each, strict=True)
+        ]
+        return ChunkBlocks(np.concatenate(sizes), any(own.overlap for own in chunked))
 
     @property
     def _trajectory_sizes(self) -> np.ndarray | None:

@@ -12,6 +12,7 @@ from datapipe.base.errors import describe
 from datapipe.base.rng import BatchKeys, CarriedGlobals, SampleKey, seed_globals
 from datapipe.pipeline.composition import member_holding
 from datapipe.pipeline.fetching import BatchBytes, Fetcher
+from datapipe.pipeline.keeping import ChunkKeeper
 from datapipe.pipeline.read_ahead import FetchedTask
 from datapipe.pipeline.replay import StreamReplay
 from datapipe.plan.substitutes import substitutes
@@ -39,8 +40,18 @@ class Read(Stage):
         self.reader, self.replace, self.pad_value = reader, replace, pad_value
         self.runs_user_code, self.fetcher = reader._runs_user_code, Fetcher(reader)
         self._own_columns = reader._gives_own_columns
+        self.keeper = ChunkKeeper(self.fetcher, reader.thread_safe)
+
+    def release(self) -> None:
+        self.keeper.release()
 
     def run(self, batch: Batch) -> None:
+        if batch.task.outlook is None:
+            return self._read(batch)
+        with self.keeper.serving(batch.task.outlook, batch.keys):
+            self._read(batch)
+
+    def _read(self, batch: Batch) -> None:
         if not (fetched := self._fetched(batch)):
             return self._decode(batch)
         with serving(fetched):
@@ -55,7 +66,7 @@ class Read(Stage):
                 if isinstance(fetch.item, BatchBytes):
                     fetched, fetch.item.fetched, batch.waited = fetch.item.fetched, {}, fetch.item.waited
         elif self.fetcher.is_due():
-            fetched, batch.waited = self.fetcher.fetch(batch.keys, batch.fetch_room)
+            fetched, batch.waited = self.fetcher.fetch(batch.task, batch.fetch_room)
         return fetched
 
     def _decode(self, batch: Batch) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from datapipe.base.errors import DataError, differences
 from datapipe.base.rng import BatchKeys
+from datapipe.plan.outlook import Outlook
 from datapipe.plan.substitutes import UsedSamples
 
 STATE_VERSION = 1
@@ -36,6 +37,8 @@ class Task(NamedTuple):
     """For a job that writes each batch to a file of its own: which one."""
     used: Sequence[UsedSamples | None] = ()
     """For each sample, the ones that its substitute may come from. None, or no entries, stands for all."""
+    outlook: Outlook | None = None
+    """In a shuffle by chunk, the samples whose chunks are worth keeping."""
 
 
 @dataclass(frozen=True)

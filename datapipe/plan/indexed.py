@@ -13,7 +13,9 @@ import numpy as np
 from datapipe.base.errors import DataError
 from datapipe.base.rng import BatchKeys
 from datapipe.plan.base import Batching, Cursor, Plan, Task
-from datapipe.plan.order import Extent, Lookup, Order, SamplerOrder, Shuffle, WindowShuffle, checksum
+from datapipe.plan.blocks import Windows
+from datapipe.plan.order import Extent, Lookup, Order, SamplerOrder, Shuffle, WindowShuffle, checksum, is_by_chunk
+from datapipe.plan.outlook import Outlooks
 from datapipe.plan.split_records import SplitRecord, check_splits
 from datapipe.plan.substitutes import UsedSamples
 
@@ -87,14 +89,29 @@ class IndexedPlan(Plan):
         if not self._endless:
             stop = min(stop, cursor.stop + (cursor.position - cursor.stop) % ranks)
         span = max(1, _PLANNED_AT_ONCE // size) * self._stride
+        outlooks = self._outlooks(cursor, stop)
         for first in range(cursor.position, stop, span):
             positions = np.arange(first + (rank - first) % ranks, min(first + span, stop), ranks)
             indices, occurrences, used = self._samples(cursor.epoch, positions)
             padded = bool(positions[-1] >= cursor.stop)
+            each = iter(outlooks.of_batches(positions, size) if outlooks else ())
             for low in range(0, len(positions), size):
                 high = low + size
                 keys = BatchKeys(self.batching.seed, cursor.epoch, indices[low:high], occurrences[low:high])
-                yield Task(keys, int(padded and high >= len(positions)), 0, used[low:high])
+                yield Task(keys, int(padded and high >= len(positions)), 0, used[low:high], next(each, None))
+
+    def _outlooks(self, cursor: Cursor, stop: int) -> Outlooks | None:
+        order, extent, seed = self.order, self.extent, self.batching.seed
+        if not is_by_chunk(order):
+            return None
+        if extent.chunks is None or len(extent.chunks.sizes) == extent.size:
+            return None  # No two samples start in one chunk.
+
+        @functools.lru_cache(maxsize=2)
+        def windows_of(number: int) -> Windows:
+            return order.lookup(extent, seed, number if self._endless else cursor.epoch)
+
+        return Outlooks(windows_of, range(cursor.position, min(stop, cursor.stop)), self._stride, self.pass_length)
 
     @property
     def pass_samples(self) -> int:
@@ -199,7 +216,7 @@ class IndexedPlan(Plan):
         if saved.get("kind") != "window" or self.extent.blocks is None:
             return self.order
         if self._adaptable:
-            return WindowShuffle(saved.get("shards_per_window", 0), saved.get("lanes", 0))
+            return WindowShuffle(saved.get("shards_per_window", 0), saved.get("lanes", 0), saved.get("by", "shard"))
         if isinstance(self._given, WindowShuffle) and self._given.lanes is None:
             return dataclasses.replace(self._given, lanes=saved.get("lanes", 0))
         return self.order

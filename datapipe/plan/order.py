@@ -5,14 +5,15 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 
 from datapipe.base.errors import DataError
-from datapipe.base.options import integer, plain
+from datapipe.base.options import integer, one_of, plain
 from datapipe.base.rng import SampleKey, globals_restored, hashed, seed_globals
+from datapipe.plan.blocks import ChunkBlocks, Windows, shuffled_blocks, shuffled_neighbours
 from datapipe.plan.permutation import permute
 from datapipe.plan.substitutes import UsedSamples
 
@@ -29,6 +30,12 @@ class Extent:
 
     size: int
     blocks: np.ndarray | None = None
+    find_chunks: Callable[[], ChunkBlocks | None] | None = None
+
+    @functools.cached_property
+    def chunks(self) -> ChunkBlocks | None:
+        """They are looked for only if an order asks."""
+        return self.find_chunks() if self.find_chunks else None
 
 
 def checksum(values: np.ndarray) -> str:
@@ -84,53 +91,52 @@ class WindowShuffle(Order):
 
     The shuffled shards are cut into `lanes` equal runs, and position p comes from lane `p % lanes`. A rank reads only
     its own lanes' shards when the number of ranks divides `lanes`, which defaults to the first run's world size.
+
+    With `by="chunk"`, the samples that start in one stored chunk count as a shard, and the loader keeps a window's
+    decoded chunks within its `memory_budget`. It suits arrays with many time steps or rows in a chunk.
     """
 
     shards_per_window: int = 6
     lanes: int | None = None
+    by: str = "shard"
 
     def __post_init__(self) -> None:
         integer("shards_per_window", self.shards_per_window)
         if self.lanes is not None:
             integer("lanes", self.lanes)
+        one_of("WindowShuffle's by", self.by, ("shard", "chunk"))
 
     def length(self, extent: Extent) -> int:
-        if extent.blocks is None:
-            raise DataError("WindowShuffle needs a reader whose samples lie in shards or files. Use shuffle=True.")
+        self._blocks(extent)
         return extent.size
 
-    def lookup(self, extent: Extent, seed: int, number: int) -> Lookup:
-        assert extent.blocks is not None
-        blocks, lanes = extent.blocks, self.lanes or 1
-        shards = permute(np.arange(len(blocks)), len(blocks), SampleKey(seed, number, 0).bits("shards"))
-        # A "spot" is a sample's place when the shards are laid end to end in their shuffled order.
-        shard_spots = np.concatenate([[0], np.cumsum(blocks[shards])])
-        first_indices = (np.cumsum(blocks) - blocks)[shards]
-        lane_spots = np.concatenate([[0], np.cumsum((extent.size - np.arange(lanes) + lanes - 1) // lanes)])
-        window_spots = self._window_spots(shard_spots, lane_spots)
+    def _blocks(self, extent: Extent) -> ChunkBlocks:
+        if self.by == "shard":
+            if extent.blocks is None:
+                raise DataError("WindowShuffle needs a reader whose samples lie in shards or files. Use shuffle=True.")
+            return ChunkBlocks(extent.blocks, overlap=False)
+        if extent.chunks is None:
+            raise DataError(
+                'WindowShuffle(by="chunk") needs fields that are stored in chunks, as in Zarr, HDF5 or NetCDF-4, and '
+                "these are not. Use shuffle=True."
+            )
+        return extent.chunks
 
-        def look_up(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            spots = lane_spots[positions % lanes] + positions // lanes
-            windows = np.searchsorted(window_spots, spots, side="right") - 1
-            for window in np.unique(windows).tolist():
-                start, stop = window_spots[window : window + 2].tolist()
-                inside = windows == window
-                bits = SampleKey(seed, number, window).bits("window")
-                spots[inside] = start + permute(spots[inside] - start, stop - start, bits)
-            shard = np.searchsorted(shard_spots, spots, side="right") - 1
-            return first_indices[shard] + spots - shard_spots[shard], np.zeros_like(positions)
-
-        return look_up
-
-    def _window_spots(self, shard_spots: np.ndarray, lane_spots: np.ndarray) -> np.ndarray:
-        pieces = np.union1d(shard_spots, lane_spots)
-        first_of_lane = np.searchsorted(pieces, lane_spots)[np.searchsorted(lane_spots, pieces, side="right") - 1]
-        return pieces[(np.arange(len(pieces)) - first_of_lane) % self.shards_per_window == 0]
+    def lookup(self, extent: Extent, seed: int, number: int) -> Windows:
+        (sizes, overlap), width = self._blocks(extent), self.shards_per_window
+        count = len(sizes)
+        order = shuffled_neighbours(count, seed, number, width) if overlap else shuffled_blocks(count, seed, number)
+        return Windows(sizes, order, width, self.lanes or 1, seed, number)
 
     def state(self, extent: Extent) -> dict[str, Any]:
-        assert extent.blocks is not None
+        blocks = self._blocks(extent)
         sizes = {"shards_per_window": int(self.shards_per_window), "lanes": int(self.lanes or 1)}
-        return {"kind": "window", **sizes, "blocks": checksum(extent.blocks)}
+        by_chunk = {"by": self.by, "overlap": blocks.overlap} if self.by == "chunk" else {}
+        return {"kind": "window", **sizes, "blocks": checksum(blocks.sizes), **by_chunk}
+
+
+def is_by_chunk(order: Any) -> TypeGuard[WindowShuffle]:
+    return isinstance(order, WindowShuffle) and order.by == "chunk"
 
 
 class Weighted(Order):

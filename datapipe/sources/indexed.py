@@ -17,6 +17,7 @@ from datapipe.base.memory import copied
 from datapipe.base.options import integer, overrides
 from datapipe.base.rng import BatchKeys, SampleKey, Scope, current_scope, globals_restored
 from datapipe.base.schema import Schema, observed
+from datapipe.plan.blocks import ChunkBlocks
 from datapipe.sources.base import BaseReader, Metadata, Sample, can_pin, fields_of
 from datapipe.sources.inference import stand_in
 from datapipe.sources.request import BatchRequest, ColumnRequest, as_arrays
@@ -52,6 +53,8 @@ class ChunkWaste(NamedTuple):
     chunks: tuple[int, ...]
     needed: int
     touched: int
+    whole: bool
+    """Whether a chunk that is touched has to be decoded or fetched whole."""
 
 
 class Dates(NamedTuple):
@@ -170,6 +173,10 @@ class Reader(BaseReader, ABC):
         """The number of samples in each shard or file, if they are stored that way."""
         return None
 
+    def _chunk_blocks(self) -> ChunkBlocks | None:
+        """The runs of samples that start in the same chunk, if the fields are stored in chunks."""
+        return None
+
     @property
     def _trajectory_sizes(self) -> np.ndarray | None:
         """The number of samples in each trajectory, if samples are overlapping windows of them."""
@@ -205,7 +212,7 @@ class Reader(BaseReader, ABC):
         return False
 
     def _chunk_waste(self, keys: BatchKeys) -> list[ChunkWaste]:
-        """For the chunked fields, how the bytes that these samples need compare with those of their chunks."""
+        """For each field, how the bytes that these samples need compare with those of their chunks, if it has any."""
         return []
 
     @property

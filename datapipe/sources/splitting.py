@@ -12,6 +12,7 @@ from datapipe.base.errors import DataError
 from datapipe.base.options import integer, one_of, plain
 from datapipe.base.rng import BatchKeys
 from datapipe.base.schema import Schema
+from datapipe.plan.blocks import ChunkBlocks
 from datapipe.sources.adapters import as_reader
 from datapipe.sources.indexed import Reader, Route
 from datapipe.sources.routing import RoutingReader
@@ -121,6 +122,13 @@ class Subset(RoutingReader):
     @property
     def _block_sizes(self) -> np.ndarray | None:
         return self._regrouped(self.reader._block_sizes)
+
+    def _chunk_blocks(self) -> ChunkBlocks | None:
+        if (blocks := self.reader._chunk_blocks()) is None:
+            return None
+        sizes = self._regrouped(blocks.sizes)
+        assert sizes is not None
+        return blocks._replace(sizes=sizes)
 
     @property
     def _trajectory_sizes(self) -> np.ndarray | None:

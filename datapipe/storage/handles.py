@@ -26,6 +26,10 @@ class Pool:
         self._open: OrderedDict[weakref.ref[Handle[Any]], int] = OrderedDict()
         self._weight = 0
 
+    @property
+    def weight(self) -> int:
+        return self._weight
+
     def add(self, handle: "Handle[Any]") -> None:
         room, closed = self._budget(), []
         with self._lock:

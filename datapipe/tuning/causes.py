@@ -19,20 +19,22 @@ def causes_of(loader: DataLoader, best: Trial) -> dict[str, str]:
 
 def _chunks(loader: DataLoader) -> str | None:
     reader, plan = loader.dataset.reader, loader._current_plan()
-    if not isinstance(reader, Reader):
+    if not isinstance(reader, Reader) or (first := next(iter(plan.tasks(plan.start(0))))).outlook is not None:
         return None
     needed, touched, shapes = Counter[str](), Counter[str](), {}
-    for waste in reader._chunk_waste(next(iter(plan.tasks(plan.start(0)))).keys):
-        needed[waste.field] += waste.needed
-        touched[waste.field] += waste.touched
-        shapes[waste.field] = waste.chunks
+    for waste in reader._chunk_waste(first.keys):
+        if waste.chunks:
+            needed[waste.field] += waste.needed
+            touched[waste.field] += waste.touched
+            shapes[waste.field] = waste.chunks
     if not touched or touched.total() < _WASTE * needed.total():
         return None
     name = max(touched, key=lambda name: touched[name] - needed[name])
     return (
         f"The chunks don't suit the access: those of {name!r} have the shape {shapes[name]}, so a batch reads "
         f"{touched[name] / max(1, needed[name]):,.0f} times the bytes that it keeps. Write the data again with chunks "
-        "no larger than what one sample takes, or store the samples with `datapipe convert`."
+        "no larger than what one sample takes, or store the samples with `datapipe convert`. If a chunk holds many "
+        'samples, try shuffle=WindowShuffle(by="chunk").'
     )
 
 

@@ -14,6 +14,7 @@ from h5py.h5d import DatasetID
 from datapipe.arrays import Array, ChunkedArray, Codec, ContiguousArray
 from datapipe.arrays.source import Read, Selection
 from datapipe.arrays.stored.chunked import Cell
+from datapipe.arrays.stored.library import LibraryDecoded
 from datapipe.arrays.stored.ragged import RaggedArray
 from datapipe.base.errors import DataError
 from datapipe.base.locks import ForkSafeLock
@@ -89,7 +90,7 @@ def _as_source(dtype: np.dtype, file: HDF5File, dataset: h5py.Dataset) -> Array:
     return as_array(file, dataset) if same or dataset.is_virtual else LibraryArray(file, dataset, dtype)
 
 
-class LibraryArray(Array):
+class LibraryArray(LibraryDecoded):
     """Any dataset that holds its own values, read by h5py as `dtype`."""
 
     def __init__(self, file: HDF5File, dataset: h5py.Dataset, dtype: np.dtype, **description: Any) -> None:
@@ -98,10 +99,7 @@ class LibraryArray(Array):
         self._file, self._path, self._stored_axes = file, dataset.name, dataset.ndim
         self._converted = None if dtype == dataset.dtype else dtype
 
-    def read(self, selection: Selection, out: np.ndarray) -> None:
-        self.read_many([(selection, out)])
-
-    def read_many(self, reads: Sequence[Read]) -> None:
+    def read_by_library(self, reads: Sequence[Read]) -> None:
         with self._file.reading(self._path) as dataset:
             stored = dataset if self._converted is None else dataset.astype(self._converted)
             try:
@@ -137,11 +135,11 @@ def _refuse_absent_filters(dataset: h5py.Dataset) -> None:
 class _RawFilesArray(LibraryArray):
     """Values in external raw files. HDF5 gives zeros for what such a file lacks."""
 
-    def read_many(self, reads: Sequence[Read]) -> None:
+    def read_by_library(self, reads: Sequence[Read]) -> None:
         if self._file.blob.location.remote:
             raise DataError(f"its values lie in {OUT_OF_REACH}.")
         try:
-            super().read_many(reads)
+            super().read_by_library(reads)
         finally:
             with self._file.reading(self._path) as dataset:
                 _check_raw_files(dataset)
@@ -190,7 +188,7 @@ class _DirectChunks(ChunkedArray):
                     table[tuple(cells.T)] = [(chunk.byte_offset, chunk.size, chunk.filter_mask) for chunk in found]
                 for axis in self._uneven:
                     edge = np.moveaxis(table, axis, 0)[-1]
-                    edge[..., 2] |= edge[..., 1] == self._chunk_bytes
+                    edge[..., 2] |= edge[..., 1] == self.chunk_bytes
                 self._table = table
             return self._table
 
@@ -225,10 +223,10 @@ class _DirectChunks(ChunkedArray):
         corner = tuple(number * chunk for number, chunk in zip(cell, self.chunks, strict=True))
         try:
             # Without a buffer, h5py allocates an arbitrary size for a dataset that has no chunks yet.
-            mask, data = dataset.id.read_direct_chunk(corner, out=bytearray(self._chunk_bytes))
+            mask, data = dataset.id.read_direct_chunk(corner, out=bytearray(self.chunk_bytes))
         except (RuntimeError, OSError, ValueError):  # Unwritten, enlarged or damaged: the library knows which.
             return self._by_library(cell)
-        bare = len(data) == self._chunk_bytes and any(cell[axis] == self.grid[axis] - 1 for axis in self._uneven)
+        bare = len(data) == self.chunk_bytes and any(cell[axis] == self.grid[axis] - 1 for axis in self._uneven)
         return self._by_library(cell) if mask or bare else data
 
     def _by_library(self, cell: Cell) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from datapipe.arrays import Array, MemoryArray
 from datapipe.arrays.source import Read, Selection
+from datapipe.arrays.stored.library import LibraryDecoded
 from datapipe.base.dates import EPOCH
 from datapipe.readers.xarray.origin import XarrayOrigin, is_dask
 
@@ -57,7 +58,7 @@ def _as_datetime64(dates: np.ndarray) -> np.ndarray:
     return pandas.to_datetime(dates.ravel(), utc=True).tz_localize(None).to_numpy().reshape(dates.shape)
 
 
-class LazyArray(Array):
+class LazyArray(LibraryDecoded):
     """xarray reads or computes what a batch needs. Reads within the same stored chunks are made as one."""
 
     def __init__(self, origin: XarrayOrigin, variable: Any, convert: Convert, dtype: Any, **description: Any) -> None:
@@ -68,10 +69,7 @@ class LazyArray(Array):
         super().__init__(variable.shape, dtype, chunks=chunks, **description)
         self._origin, self._variable, self._convert = origin, variable, convert
 
-    def read(self, selection: Selection, out: np.ndarray) -> None:
-        self.read_many([(selection, out)])
-
-    def read_many(self, reads: Sequence[Read]) -> None:
+    def read_by_library(self, reads: Sequence[Read]) -> None:
         self._origin.check_process()
         by_chunks: dict[Any, list[Read]] = {}
         for number, (selection, out) in enumerate(reads):

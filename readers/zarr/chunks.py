@@ -31,7 +31,7 @@ class Chunks(ChunkedArray):
         return self._store.fetch([(self._key(cell), None, None) for cell in cells])
 
     def _add_chunks(self, cells: Sequence[Cell], needs: Needs) -> None:
-        self._store.add_needs([(self._key(cell), None, None) for cell in cells], self._chunk_bytes, needs)
+        self._store.add_needs([(self._key(cell), None, None) for cell in cells], self.chunk_bytes, needs)
 
 
 class ShardedChunks(Chunks):
@@ -129,7 +129,7 @@ class ShardedChunks(Chunks):
         return [found.get(place) for place in range(len(cells))]
 
     def _add_chunks(self, cells: Sequence[Cell], needs: Needs) -> None:
-        needs.add_items(self._read, list(self._pieces(cells).values()), self._chunk_bytes)
+        needs.add_items(self._read, list(self._pieces(cells).values()), self.chunk_bytes)
         needs.waited |= self._store.location.waits
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """Zarr arrays with uncommon codecs or dtypes, read by zarr-python from our own stores."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,7 +9,8 @@ import zarr
 import zarr.abc.store as abc
 
 from datapipe.arrays import Array
-from datapipe.arrays.source import Selection
+from datapipe.arrays.source import Read
+from datapipe.arrays.stored.library import LibraryDecoded
 from datapipe.base.errors import DataError, describe
 from datapipe.base.limits import check_decoded_size
 from datapipe.readers.zarr.stores import Store
@@ -27,16 +28,17 @@ def library_array(store: Store, prefix: str, node: dict[str, Any], strict: bool,
     return _LibraryArray(store, array, **description)
 
 
-class _LibraryArray(Array):
+class _LibraryArray(LibraryDecoded):
     def __init__(self, store: Store, array: Any, **description: Any) -> None:
         dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
         super().__init__(array.shape, dtype, chunks=array.chunks, **description)
         check_decoded_size(int(np.prod(array.chunks, dtype=object)) * dtype.itemsize, "one chunk")
         self._store, self._array = store, array
 
-    def read(self, selection: Selection, out: np.ndarray) -> None:
+    def read_by_library(self, reads: Sequence[Read]) -> None:
         self._store.check_process()
-        out[...] = self._array.oindex[selection] if selection else self._array[()]
+        for selection, out in reads:
+            out[...] = self._array.oindex[selection] if selection else self._array[()]
 
 
 class _OneArray(abc.Store):

@@ -188,6 +188,8 @@ class Case(NamedTuple):
 
 PAD, CONCAT = dp.PadCollator, dp.ConcatCollator
 LANES = dp.WindowShuffle(2, lanes=GLOBAL_BATCH)
+CHUNKS = dp.WindowShuffle(2, lanes=GLOBAL_BATCH, by="chunk")
+APART = dp.BySource()
 WITH_SHARDS = BACKENDS + SHARD_BACKENDS
 
 
@@ -201,6 +203,18 @@ def two_shard_folders(s, **options):
 
 def cropped_runs(s):
     return [s.windows(write, part, crop="random") for part, write in enumerate([npz_files, hdf5_groups, npz_files])]
+
+
+def chunked_runs(s, **options):
+    return [s.windows(zarr_stores, **options), s.windows(npz_files, 1, **options)]
+
+
+def of_other_shapes(s):
+    """Whole windows with batch transforms of their own, and narrower ones."""
+    narrow = [
+        {name: values[:, :5] for name, values in sample.items()} for sample in windows_of(trajectories(1, [8, 8]))
+    ]
+    return [on_batches(s.windows(hdf5_groups)), Known(Listed(narrow), narrow, cut=False)]
 
 
 def transformed(members):
@@ -243,6 +257,12 @@ CASES = {
     "mix-of-splits": Case(lambda s: mix(*transformed(map(split, three_formats(s, subsample=True)))), PAD),
     "mix-of-shards": Case(lambda s: mix(*transformed(two_shard_folders(s, subsample=True))), CONCAT, LANES),
     "mix-of-shards-ahead": Case(lambda s: mix(*two_shard_folders(s)), PAD, LANES, SHARD_BACKENDS),
+    "chunks-crop": Case(lambda s: on_batches(s.windows(zarr_stores, crop="random")), shuffle=CHUNKS),
+    "chunks-split-ragged-pad": Case(lambda s: split(s.windows(zarr_stores, ragged=True)), PAD, CHUNKS),
+    "chunks-mix": Case(lambda s: mix(*transformed(chunked_runs(s, crop="periodic"))), shuffle=CHUNKS),
+    "apart-shapes": Case(lambda s: mix(*of_other_shapes(s), batch_transforms=Draw("mix")), shuffle=APART),
+    "apart-splits-concat": Case(lambda s: mix(*transformed(map(split, three_formats(s)))), CONCAT, APART),
+    "apart-in-turn-pad": Case(lambda s: mix(*two_shard_folders(s)), PAD, dp.BySource(shuffle=False), WITH_SHARDS),
     "nested": Case(lambda s: nested_last(transformed(map(split, cropped_runs(s))))),
     "nested-first-concat": Case(lambda s: nested_first(transformed(three_formats(s))), CONCAT),
     "nested-last-pad": Case(lambda s: nested_last(three_formats(s)), PAD),
@@ -336,9 +356,8 @@ class Built:
         for samples in map(joined, epochs):
             assert sorted(map(number_of, samples)) == sorted(written)
             for sample in samples:
-                stored = {
-                    name: value for name, value in sample.items() if not name.startswith(("draws/", "real", "index"))
-                }
+                added = ("draws/", "real", "index", "dataset_index")
+                stored = {name: value for name, value in sample.items() if not name.startswith(added)}
                 assert stored == as_written(sample, written[number_of(sample)], self.known.cut)
         return epochs
 
@@ -366,9 +385,13 @@ on_one_backend = pytest.mark.parametrize(
     ("name", "backend"),
     [pytest.param(name, case.backends[0], id=name) for name, case in CASES.items()],
 )
+in_mixed_batches = pytest.mark.parametrize(
+    ("name", "backend"),
+    [pytest.param(name, case.backends[0], id=name) for name, case in CASES.items() if not name.startswith("apart")],
+)
 
 
-@on_one_backend
+@in_mixed_batches
 def test_the_order_is_that_of_a_plain_reader_of_the_same_size(build, name, backend):
     built = build(name)
     numbers = [number_of(frozen(sample)) for sample in built.known.samples]
@@ -421,7 +444,7 @@ def test_a_state_from_any_point_resumes_with_the_next_batch(build, name, backend
             assert steps(loader) == (built.epochs[0][done:] or built.epochs[1])
 
 
-@on_one_backend
+@in_mixed_batches
 def test_a_state_from_other_ranks_and_another_batch_size_yields_each_remaining_sample_once(build, name, backend):
     built, rest = build(name), []
     with built.loader(backend, 2, rank=1, world_size=2) as saver:
@@ -432,6 +455,18 @@ def test_a_state_from_other_ranks_and_another_batch_size_yields_each_remaining_s
             loader.load_state_dict(state)
             rest += joined(steps(loader))
     assert unordered(rest) == unordered(joined(built.epochs[0])[4:])
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("apart")])
+def test_a_state_of_one_source_a_step_resumes_on_other_ranks_with_the_same_steps(build, name):
+    built, ranks = build(name), []
+    with built.loader(batch_size=3, rank=1, world_size=2) as saver:
+        next(iter(saver))
+    for rank in range(3):
+        with built.loader(batch_size=2, rank=rank, world_size=3) as loader:
+            loader.load_state_dict(saver.state_dict())
+            ranks.append(steps(loader))
+    assert [unordered(joined(step)) for step in zip(*ranks, strict=True)] == list(map(unordered, built.epochs[0][1:]))
 
 
 @pytest.mark.parametrize("write", [npz_files, hdf5_groups, vtk_files, tensor_shards])

@@ -204,6 +204,13 @@ class Stored:
         window = dp.TimeWindow(**{"inputs": 2, "axis": 0} | (window or {}))
         return HDF5Reader(self._files("-".join(map(str, ["series", *lengths])), runs), time_window=window, **options)
 
+    def chunked(self, **options):
+        """One series of 70 steps, with 4 in a chunk."""
+        if not (path := self.folder / "chunked.h5").exists():
+            with h5py.File(path, "w") as file:
+                file.create_dataset("u", data=counting(70, 6), chunks=(4, 6))
+        return HDF5Reader(path, **options)
+
     def bodies(self):
         samples = [body(index) for index in range(2)]
         np.savez(self.folder / "bodies.npz", **{name: [each[name] for each in samples] for name in samples[0]})
@@ -297,8 +304,22 @@ class Rounded(list):
 
 WEIGHTS = [1, 0, 2, 5, 1, 1, 0.5, 3, 1, 0, 2, 1]
 WINDOWS = dp.WindowShuffle(2)
+BY_CHUNK = dp.WindowShuffle(2, by="chunk")
+THREE_STEPS = dp.TimeWindow(2, axis=0)
+
+
+def sources():
+    return dp.MultiDataset(Numbers(13), dp.Dataset(Numbers(6), batch_transforms=Draw()), Numbers(3))
+
 
 ORDERS = {
+    "by chunk": lambda s: epochs(s.chunked(), shuffle=BY_CHUNK),
+    "by chunk, of time windows": lambda s: epochs(s.chunked(time_window=THREE_STEPS), shuffle=BY_CHUNK),
+    "by chunk, of time windows, 3 ranks": lambda s: ranks(s.chunked(time_window=THREE_STEPS), 3, shuffle=BY_CHUNK),
+    "by source": lambda s: epochs(sources(), shuffle=dp.BySource()),
+    "by source, shares": lambda s: epochs(sources(), shuffle=dp.BySource([2, 1, 0.5]), numbers=[0, 10**6]),
+    "by source, endless, 2 ranks": lambda s: ranks(sources(), 2, shuffle=dp.BySource(), steps_per_epoch=9),
+    "by source, in turn, 3 ranks": lambda s: ranks(sources(), 3, shuffle=dp.BySource(shuffle=False), mask_key="mask"),
     "sequential": lambda s: epochs(Numbers(), 5, shuffle=False),
     "sequential, drop_last": lambda s: epochs(Numbers(), 5, shuffle=False, drop_last=True),
     "sequential, 5 ranks": lambda s: ranks(Numbers(), 5, shuffle=False, mask_key="mask"),
@@ -662,6 +683,9 @@ SAVED = {
     "lanes": lambda s: loader_of(s.parts(), 2, shuffle=dp.WindowShuffle(2, lanes=4), rank=1, world_size=2),
     "substitutes": lambda s: loader_of(damaged(), 3, on_error="replace"),
     "mix": lambda s: loader_of(dp.MultiDataset(*two(s, Draw()), transforms=Draw("own"))),
+    "by chunk": lambda s: loader_of(s.chunked(time_window=THREE_STEPS), shuffle=BY_CHUNK, rank=1, world_size=2),
+    "by source": lambda s: loader_of(sources(), shuffle=dp.BySource()),
+    "by source, shares": lambda s: loader_of(sources(), shuffle=dp.BySource([2, 1, 1]), steps_per_epoch=5),
     "nested mix": lambda s: loader_of(nested_mix(s)),
     "mix of shards in a window shuffle": lambda s: loader_of(shard_mix(s), shuffle=WINDOWS),
     # The order that a new run of this one chooses is left open. A saved run must keep the order that it had.

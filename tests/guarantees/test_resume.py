@@ -3,12 +3,14 @@ import json
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import BACKENDS, Counting, frozen, ids, run
+from toys import BACKENDS, Counting, frozen, ids, run, write_hdf5
 
 import datapipe as dp
+from datapipe.readers import HDF5Reader
 
 
 def make(size=20, batch_size=2, **options):
@@ -191,6 +193,37 @@ def test_the_frozen_state_of_version_1_resumes():
     loader = make(size=10, batch_size=4, seed=7)
     loader.load_state_dict(json.loads((Path(__file__).parents[1] / "fixtures/loader-state-v1.json").read_text()))
     assert ids(loader) == [6, 9, 1, 5, 3, 2]
+
+
+def by_source(batch_size, **options):
+    mixed = dp.MultiDataset(Counting(7), Counting(4))
+    return dp.DataLoader(mixed, batch_size, shuffle=dp.BySource([1, 2]), seed=7, steps_per_epoch=4, **options)
+
+
+def by_chunk(folder, batch_size, **options):
+    path = write_hdf5(folder / "steps.h5", {"id": np.arange(14)}, chunks=(3,))
+    reader = HDF5Reader(path, time_window=dp.TimeWindow(1, 1, axis=0))
+    return dp.DataLoader(reader, batch_size, shuffle=dp.WindowShuffle(2, by="chunk"), seed=7, **options)
+
+
+def frozen_state(name):
+    return json.loads((Path(__file__).parents[1] / "fixtures/loader-state-v1-orders.json").read_text())[name]
+
+
+def test_the_frozen_state_of_one_source_a_step_resumes_on_one_rank():
+    loader = by_source(4)
+    loader.load_state_dict(frozen_state("by source"))
+    assert [(int(batch["dataset_index"][0]), ids([batch])) for batch in loader] == [
+        (1, [1, 3, 2, 0]),
+        (1, [2, 0, 3, 1]),
+        (0, [3, 1, 0, 6]),
+    ]
+
+
+def test_the_frozen_state_of_a_shuffle_by_chunk_resumes_on_one_rank_with_another_batch_size(tmp_path):
+    with by_chunk(tmp_path, 5) as loader:
+        loader.load_state_dict(frozen_state("by chunk"))
+        assert ids(batch["input"] for batch in loader) == [9, 7, 11, 0, 3, 1, 4, 8, 5]
 
 
 def test_a_newer_iteration_ends_the_older_with_an_error():

@@ -69,6 +69,14 @@ class SeriesArray(Array):
                 field.array.gather(1, self._steps[slabs[own]], out, targets)
         return None
 
+    def chunk_numbers(self, axis: int, entries: np.ndarray) -> np.ndarray:
+        if axis:
+            return super().chunk_numbers(axis, entries)
+        numbers = self._files[entries] << 32
+        for _, field, own in self._by_file(entries):
+            numbers[own] += field.array.chunk_numbers(field.time_axis or 0, self._steps[entries[own]])
+        return numbers
+
     def add_needs(self, boxes: Boxes | None, needs: Needs) -> None:
         boxes = (boxes or Boxes.whole(self.shape)).one_by_one(0)
         times = boxes.low[:, 0].copy()

@@ -11,11 +11,11 @@ import numpy as np
 from datapipe.arrays.boxes import Boxes
 from datapipe.arrays.source import Array, Read, Selection, copy_selection
 from datapipe.arrays.stored.codecs import Codec
+from datapipe.arrays.stored.kept import KEPT, Cell, ChunkNeeds
 from datapipe.base.errors import DataError, describe
 from datapipe.base.limits import check_decoded_size
 from datapipe.storage.fetching import Needs
 
-Cell = tuple[int, ...]
 _FETCHED_BYTES = 64 << 20
 _FETCHED_CHUNKS = 256
 
@@ -30,6 +30,7 @@ class ChunkedArray(Array):
     """
 
     chunks: tuple[int, ...]
+    _worth_keeping = True
 
     def __init__(
         self,
@@ -45,10 +46,10 @@ class ChunkedArray(Array):
         self._stored, self._codec, self._fill = stored, codec, fill
         self._axis_order = tuple(range(self.ndim) if axis_order is None else axis_order)
         self._plain = stored.isnative and self._axis_order == tuple(range(self.ndim))
-        self._chunk_bytes = math.prod(self.chunks) * stored.itemsize
-        self._at_once = min(_FETCHED_CHUNKS, max(1, _FETCHED_BYTES // max(1, self._chunk_bytes)))
+        self.chunk_bytes = math.prod(self.chunks) * stored.itemsize
+        self.chunks_at_once = min(_FETCHED_CHUNKS, max(1, _FETCHED_BYTES // max(1, self.chunk_bytes)))
         self.grid = tuple(-(-length // chunk) for length, chunk in zip(self.shape, self.chunks, strict=True))
-        check_decoded_size(self._chunk_bytes, "one chunk")
+        check_decoded_size(self.chunk_bytes, "one chunk")
 
     @abstractmethod
     def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
@@ -58,12 +59,23 @@ class ChunkedArray(Array):
         """Optional: add to `needs` what `_fetch` would read."""
 
     def add_needs(self, boxes: Boxes | None, needs: Needs) -> None:
-        if len(cells := (boxes or Boxes.whole(self.shape)).cells(self.chunks)):
-            self._add_chunks(list(map(tuple, cells.tolist())), needs)
+        if not (cells := list(map(tuple, (boxes or Boxes.whole(self.shape)).cells(self.chunks).tolist()))):
+            return
+        if isinstance(needs, ChunkNeeds) and self._worth_keeping:
+            needs.chunks.append((self, cells))
+        else:
+            self._add_chunks(cells, needs)
 
     def _fetched(self, cells: Sequence[Cell]) -> Iterator[Any]:
-        for first in range(0, len(cells), self._at_once):
-            yield from self._fetch(cells[first : first + self._at_once])
+        for first in range(0, len(cells), self.chunks_at_once):
+            yield from self._fetch(cells[first : first + self.chunks_at_once])
+
+    def decode_chunks(self, cells: Sequence[Cell]) -> Iterator[np.ndarray]:
+        for cell, data in zip(cells, self._fetched(cells), strict=True):
+            yield self._decoded(cell, data, None)
+
+    def is_kept(self) -> bool:
+        return (kept := KEPT.get()) is not None and self in kept
 
     def read(self, selection: Selection, out: np.ndarray) -> None:
         self.read_many([(selection, out)])
@@ -77,6 +89,10 @@ class ChunkedArray(Array):
             for parts in itertools.product(*map(_by_chunk, selection, self.chunks)):
                 cell, within, target = zip(*parts, strict=True)
                 uses.setdefault(cell, []).append((within, out[(*target, ...)]))
+        if (kept := KEPT.get()) is not None:
+            for cell, values in kept.values(self, uses).items():
+                for within, out in uses.pop(cell):
+                    copy_selection(values, within, out)
         for (cell, wanted), data in zip(uses.items(), self._fetched(list(uses)), strict=True):
             out = wanted[0][1]
             direct = self._plain and out.shape == self.chunks and out.flags.c_contiguous
@@ -85,14 +101,14 @@ class ChunkedArray(Array):
                 copy_selection(values, within, out)
 
     def gather(self, depth: int, slabs: np.ndarray, out: np.ndarray, places: np.ndarray | None) -> None:
-        if not (depth and self._plain and self.chunks == (1,) * depth + self.shape[depth:]):
+        if not (depth and self._plain and self.chunks == (1,) * depth + self.shape[depth:]) or self.is_kept():
             return super().gather(depth, slabs, out, places)
         rows, rest = out.reshape(len(out), -1).view(np.uint8), [[0] * len(slabs)] * (self.ndim - depth)
         cells = list(zip(*(axis.tolist() for axis in np.unravel_index(slabs, self.shape[:depth])), *rest, strict=True))
         targets = range(len(out)) if places is None else places.tolist()
         firsts = dict(zip(reversed(cells), reversed(targets), strict=True))
         fetched: Iterable[Any]
-        if places is None and len(firsts) == len(cells) <= self._at_once:
+        if places is None and len(firsts) == len(cells) <= self.chunks_at_once:
             distinct, fetched = cells, self._fetch(cells)
             if self._codec.decode_rows(fetched, rows):
                 return
@@ -119,7 +135,7 @@ class ChunkedArray(Array):
                 into.view(self.dtype).reshape(self.chunks)[...] = data
             return data
         try:
-            raw = self._codec.decode(data, self._chunk_bytes, into)
+            raw = self._codec.decode(data, self.chunk_bytes, into)
         except Exception as error:
             raise DataError(f"chunk {cell} is damaged ({describe(error)}). Copy or write the file again.") from error
         if self._plain:

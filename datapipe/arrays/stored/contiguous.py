@@ -102,6 +102,8 @@ def _row_major_strides(array: Array) -> tuple[int, ...]:
 class _RangeArray(ChunkedArray):
     """The same bytes, cut into notional chunks, for storage that is read by range requests."""
 
+    _worth_keeping = False
+
     def __init__(
         self,
         blob: Blob,
@@ -120,15 +122,15 @@ class _RangeArray(ChunkedArray):
         super().__init__(shape, stored, chunks[::-1], Codec(), None)
         self._blob, self._offset, self._end = blob, offset, end
         self._strides = np.array(strides or _row_major_strides(self), np.int64)
-        self._at_once = 4096
+        self.chunks_at_once = 4096
 
     def _ranges_of(self, cells: Sequence[Cell]) -> list[Range]:
         corners = np.array(cells, np.int64).reshape(len(cells), self.ndim) * np.array(self.chunks, np.int64)
         starts = (self._offset + corners @ self._strides).tolist()
-        return [(start, min(start + self._chunk_bytes, self._end)) for start in starts]
+        return [(start, min(start + self.chunk_bytes, self._end)) for start in starts]
 
     def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
-        return [bytes(piece).ljust(self._chunk_bytes, b"\0") for piece in self._blob.read_many(self._ranges_of(cells))]
+        return [bytes(piece).ljust(self.chunk_bytes, b"\0") for piece in self._blob.read_many(self._ranges_of(cells))]
 
     def _add_chunks(self, cells: Sequence[Cell], needs: Needs) -> None:
         needs.add_ranges(self._blob, self._ranges_of(cells))

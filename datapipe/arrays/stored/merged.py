@@ -36,6 +36,18 @@ class MergedArray(ArrayView):
         values = self.parent.load().transpose([*self._axes, *self._rest])
         return values[tuple(points[dim] for dim in self._axes.values())]
 
+    def chunk_numbers(self, axis: int, entries: np.ndarray) -> np.ndarray:
+        if axis:
+            return self.parent.chunk_numbers(self._rest[axis - 1], entries)
+        numbers, axes = np.zeros_like(entries), {place: own for own, place in self._axes.items()}
+        for place, points in enumerate(np.unravel_index(entries, self._lengths)):
+            own = self.parent.chunk_numbers(axes[place], points) if place in axes else np.zeros_like(points)
+            numbers = numbers * self._lengths[place] + own
+            # Entries that share a chunk along this dimension have all of the faster ones between them.
+            if ((np.diff(own) == 0) & (np.diff(points) != 0)).any():
+                break
+        return numbers
+
     def _in_parent(self, boxes: Boxes) -> Boxes:
         boxes = boxes.one_by_one(0)
         places = [self._rest.index(axis) + 1 if axis in self._rest else None for axis in range(self.parent.ndim)]

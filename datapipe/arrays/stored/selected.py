@@ -83,6 +83,10 @@ class SelectedArray(ArrayView):
         flat = np.ravel_multi_index(stored, self.parent.shape[:deeper])
         return self.parent.gather(deeper, flat, out.reshape(len(out) * inner, *rest), targets)
 
+    def chunk_numbers(self, axis: int, entries: np.ndarray) -> np.ndarray:
+        own = self._kept[axis]
+        return self.parent.chunk_numbers(own, self._entries[own][entries] if own in self._entries else entries)
+
     def add_needs(self, boxes: Boxes | None, needs: Needs) -> None:
         places = [self._kept.index(axis) if axis in self._kept else None for axis in range(self.parent.ndim)]
         boxes = (boxes or Boxes.whole(self.shape)).on_axes(places, self._full_shape)

@@ -29,6 +29,10 @@ class ArrayView(Array):
         """Where the parent holds these parts."""
         return boxes if self.shape == self.parent.shape else Boxes.whole(self.parent.shape, 0)
 
+    def chunk_numbers(self, axis: int, entries: np.ndarray) -> np.ndarray:
+        same = self.shape == self.parent.shape
+        return self.parent.chunk_numbers(axis, entries) if same else super().chunk_numbers(axis, entries)
+
     def add_needs(self, boxes: Boxes | None, needs: Needs) -> None:
         self.parent.add_needs(self._in_parent(boxes or Boxes.whole(self.shape)), needs)
 
@@ -49,6 +53,9 @@ class ReversedArray(ArrayView):
     def _in_parent(self, boxes: Boxes) -> Boxes:
         return Boxes(boxes.low[:, ::-1], boxes.high[:, ::-1])
 
+    def chunk_numbers(self, axis: int, entries: np.ndarray) -> np.ndarray:
+        return self.parent.chunk_numbers(self.ndim - 1 - axis, entries)
+
 
 class SlicedArray(ArrayView):
     """The rows from `start` to `stop` along one axis."""
@@ -63,6 +70,9 @@ class SlicedArray(ArrayView):
     def _in_parent(self, boxes: Boxes) -> Boxes:
         shift = (np.arange(self.ndim) == self._axis) * self._start
         return Boxes(boxes.low + shift, boxes.high + shift)
+
+    def chunk_numbers(self, axis: int, entries: np.ndarray) -> np.ndarray:
+        return self.parent.chunk_numbers(axis, entries + self._start * (axis == self._axis))
 
     def _shifted(self, selection: Selection) -> Selection:
         rows, start = selection[self._axis], self._start
@@ -118,6 +128,10 @@ class BroadcastArray(ArrayView):
     def _in_parent(self, boxes: Boxes) -> Boxes:
         places = {axis: place for place, axis in enumerate(self._axes)}
         return boxes.on_axes([places.get(axis) for axis in range(self.parent.ndim)], self.parent.shape)
+
+    def chunk_numbers(self, axis: int, entries: np.ndarray) -> np.ndarray:
+        own = self._axes[axis]
+        return np.zeros_like(entries) if own is None else self.parent.chunk_numbers(own, entries)
 
     def read_many(self, reads: Sequence[Read]) -> None:
         stored = []

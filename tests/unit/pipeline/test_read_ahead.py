@@ -25,6 +25,7 @@ from datapipe.pipeline.reading import Read
 from datapipe.storage import local, mounts, waiting
 from datapipe.storage.waiting import side_by_side
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*a shuffled sample decodes")
 on_linux = pytest.mark.skipif(not ON_LINUX, reason="only Linux tells of its mounts and takes advice")
 SHAPE = (8, 6, 40, 30)
 U = np.arange(np.prod(SHAPE), dtype=np.float32).reshape(SHAPE)
