@@ -165,7 +165,7 @@ def _by_time(series: Sequence[Sequence[_Series]], window: TimeWindow) -> tuple[l
     given = {"step": window.step, "lead": window.step if window.lead is None else window.lead, "stride": window.stride}
     lengths = {k: milliseconds(v, k) if isinstance(v, str) else v * usual for k, v in given.items()}
     for name, needed in [("step", max(window.inputs, window.targets) > 1), ("lead", window.targets > 0)]:
-        if needed and not any(np.isin(own + lengths[name], own).any() for own in times):
+        if needed and not any(_any_apart(own, lengths[name]) for own in times):
             role = "step" if window.lead is None else name
             raise DataError(
                 f"{first.place}: the window's {role} is {given[name]}, but no two frames are that far apart. "
@@ -186,6 +186,11 @@ def _by_time(series: Sequence[Sequence[_Series]], window: TimeWindow) -> tuple[l
         present &= not (own[:1].sum() - origin) % tick  # Otherwise the stride misses all of this series.
         found.append(_without_absent(parts[0], (own - origin) // tick, _over_max_gap(parts, window), present))
     return found, dataclasses.replace(window, **ticked)  # type: ignore[arg-type]
+
+
+def _any_apart(times: np.ndarray, distance: int) -> bool:
+    later = times + distance
+    return bool((times.take(times.searchsorted(later), mode="clip") == later).any())
 
 
 def _period(first: Times, times: np.ndarray) -> str:
