@@ -45,6 +45,7 @@ nav:
       - guides/mixing.md
       - guides/transforms.md
       - guides/statistics.md
+      - guides/channels.md
       - guides/ragged.md
       - guides/loader.md
       - guides/storage.md

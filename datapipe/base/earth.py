@@ -11,6 +11,7 @@ from datapipe.base.options import plain
 
 LATITUDES = ("latitude", "lat", "latitudes", "lats", "nav_lat", "XLAT")
 LONGITUDES = ("longitude", "lon", "longitudes", "lons", "nav_lon", "XLONG")
+FORCINGS = ("year_sin", "year_cos", "day_sin", "day_cos", "cos_zenith")
 
 _DAY = 86400
 _YEARS = {"standard": 365.24219, "proleptic_gregorian": 365.24219, "julian": 365.25}

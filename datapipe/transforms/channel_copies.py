@@ -49,8 +49,9 @@ class _Part:
             shape, timed = values[member.source(part)].shape, member.is_timed(part)
             frame = shape[1 + timed :]
             if fits := len(frame) == len(member.order):
-                own = {number: frame[axis] for number, axis in enumerate(member.grid) if axis is not None}
-                lengths = (found := {"time": shape[1], **own} if timed else own) | lengths
+                found: dict[int | str, int] = {"time": shape[1]} if timed else {}
+                found.update((number, frame[axis]) for number, axis in enumerate(member.grid) if axis is not None)
+                lengths = found | lengths
                 channels = tuple(frame[axis] for axis in member.order[: len(member.shape)])
                 fits = found.items() <= lengths.items() and channels == member.shape
             if not fits:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from tensordict import TensorDict
 from datapipe.base.columns import Stacked
 from datapipe.base.destinations import Blueprint
 from datapipe.base.devices import sent
+from datapipe.base.earth import FORCINGS
 from datapipe.base.errors import DataError, choices, listing
 from datapipe.base.field_names import Key, name_of, names_of, nest, required, within
 from datapipe.base.memory import NUMPY_DTYPES
@@ -19,6 +20,7 @@ from datapipe.base.options import axis_or_name, flag, one_of, plain
 from datapipe.base.schema import UNKNOWN, FieldInfo, Schema, derived, resized
 from datapipe.stats_file import Stats
 from datapipe.transforms.channel_copies import packed
+from datapipe.transforms.forcings import Forcings
 from datapipe.transforms.packing import Member, Packing, is_coordinate
 from datapipe.transforms.planned import PlannedTransform, frame_name
 from datapipe.transforms.table import Table
@@ -34,7 +36,7 @@ class Channels(PlannedTransform[Packing]):
     Args:
         reader: It fixes the channels at once. Without it, they are known once the transform is in a Dataset.
         fields: Their axes besides the grid become channels, row-major. The default is the fields of floats on the
-            grid, apart from coordinates and, in a window, from static fields.
+            grid, apart from coordinates, forcings and, in a window, from static fields.
         extra: Fields that follow those, and are broadcast over the time and grid axes that they lack. One that an
             earlier transform makes, and so `reader` lacks, must be one channel.
         grid: The spatial axes in their packed order, as names, or as numbers within a frame. The default is those
@@ -68,6 +70,10 @@ class Channels(PlannedTransform[Packing]):
                 fixed = Packing.of(self._schema, self._keys, self.extra, self.grid, made_later=True)
             self._ids(fixed)
             self._fixed, self._keys = fixed, self._keys or tuple(m.name for m in fixed.members[: fixed.wanted])
+            # A direct call has no Dataset to tell it along which axes the forcings lie.
+            with suppress(DataError):
+                made = [name for name in self.extra if name in FORCINGS]
+                self._schema = Forcings(names=made).output_schema(self._schema) if made else self._schema
 
     def _words(self, given: Any) -> list[str]:
         if not isinstance(given, list | tuple | np.ndarray) or not all(isinstance(word, str) for word in given):
@@ -226,8 +232,8 @@ class Channels(PlannedTransform[Packing]):
         # With channels last, each field would make its own passes over the whole buffer.
         if self.channels_last or not schema.complete:
             return None
-        packing = self._planned(schema)
-        infos = {part: self.output_schema(schema)[self._output(part)] for part in packing.parts}
+        packing, result = self._planned(schema), self.output_schema(schema)
+        infos = {part: result[self._output(part)] for part in packing.parts}
         first = infos[packing.parts[0]]
         if first.dtype not in NUMPY_DTYPES or not all(all(info.shape or ()) for info in infos.values()):
             return None

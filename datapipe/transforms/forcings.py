@@ -9,7 +9,7 @@ import torch
 from datapipe.base.columns import Column, Listed, Stacked
 from datapipe.base.dates import calendar_name
 from datapipe.base.devices import sent
-from datapipe.base.earth import CALENDARS, cos_zenith, day_angle, degrees, year_angle
+from datapipe.base.earth import CALENDARS, FORCINGS, cos_zenith, day_angle, degrees, year_angle
 from datapipe.base.errors import DataError
 from datapipe.base.field_names import name_of, required
 from datapipe.base.options import one_of, plain
@@ -19,8 +19,6 @@ from datapipe.transforms.packing import permuted
 from datapipe.transforms.places import Coordinate, Given, Places
 from datapipe.transforms.planned import PlannedTransform
 from datapipe.transforms.table import Table
-
-_NAMES = ("year_sin", "year_cos", "day_sin", "day_cos", "cos_zenith")
 
 
 class _Plan(NamedTuple):
@@ -60,8 +58,8 @@ class Forcings(PlannedTransform[_Plan]):
     ) -> None:
         super().__init__(reader, "names")
         if names is None:
-            raise self._error(f"list the fields to add in names, from {', '.join(_NAMES)}.")
-        self.names = [one_of("Forcings: a name", name, _NAMES) for name in required("Forcings: names", names)]
+            raise self._error(f"list the fields to add in names, from {', '.join(FORCINGS)}.")
+        self.names = [one_of("Forcings: a name", name, FORCINGS) for name in required("Forcings: names", names)]
         self._latitude, self._longitude = self._given(latitude, "latitude", 90), self._given(longitude, "longitude")
         if self._schema is not None:
             self._planned(self._schema)

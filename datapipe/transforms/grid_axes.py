@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from datapipe.base.earth import LATITUDES, LONGITUDES
 from datapipe.base.errors import DataError, choices, listing
 from datapipe.base.schema import FieldInfo
 
 Axes = tuple[int | None, ...]
 """For each axis of the grid, the field's own, or None if it lacks it."""
 Lengths = tuple[int | None, ...]
+_SPATIAL = (*LATITUDES, *LONGITUDES, "x", "y")
+"""These become channels only if the user says so."""
 
 
 def runs_of(wanted: Lengths, shape: Lengths) -> list[int]:
@@ -52,6 +55,11 @@ class Grid(NamedTuple):
         shapes = [info.shape or () for info in frames.values()]
         if named := [info.dims for info in frames.values() if any(info.dims)]:
             axes = [axis for axis, dim in enumerate(named[0]) if dim and all(dim in dims for dims in named)]
+            labels = frames[name].labels
+            # Entries with names, such as variables, are no places.
+            axes = [axis for axis in axes if not isinstance((labels.get(named[0][axis] or "") or [0])[0], str)] or axes
+            spatial = {dim for dims in named for dim in dims if dim in _SPATIAL}
+            axes = axes if spatial <= {named[0][axis] for axis in axes} else []
         else:
             name = min(frames, key=lambda own: len(frames[own].dims))
             shape = frames[name].shape or ()

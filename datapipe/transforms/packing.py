@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from datapipe.base.destinations import Place
-from datapipe.base.earth import LATITUDES, LONGITUDES
+from datapipe.base.earth import FORCINGS, LATITUDES, LONGITUDES
 from datapipe.base.errors import DataError, choices, listing
 from datapipe.base.field_names import within
 from datapipe.base.schema import FieldInfo, Schema
@@ -179,6 +179,7 @@ def _usual(schema: Schema, extra: Mapping[str, Any], axes: Sequence[int | str] |
         for name, info in schema.items()
         if info.dtype and info.dtype.is_floating_point and bool(info.part) == timed
         if frame_name(name, info) not in extra and not is_coordinate(name, info)
+        if info.origin or frame_name(name, info) not in FORCINGS
     ]
     gridded = [name for name in floats if frame_of(schema[name]).dims and named <= set(schema[name].dims)]
     if not floats:

@@ -15,10 +15,11 @@ import torch
 from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from weather import era5, saved
 
 import datapipe as dp
 from datapipe.base import devices, ranks
-from datapipe.readers import NumpyReader
+from datapipe.readers import NumpyReader, open_reader
 
 ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -39,7 +40,7 @@ def pinned(device, monkeypatch):
 
     def allocate(*shape, pin_memory=False, **options):
         tensor = empty(*shape, pin_memory=pin_memory and real, **options)
-        blocks.extend([tensor] * pin_memory)
+        blocks.extend([tensor] * bool(pin_memory))
         return tensor
 
     def pin_memory(tensor):
@@ -379,3 +380,28 @@ def one_rank(rank, backend, folder, barrier):
 def test_ranks_wait_for_each_other_outside_the_trainings_group(tmp_path, backend, method):
     barrier = multiprocessing.get_context(method).Barrier(2)
     assert exit_codes(method, one_rank, *[(rank, backend, tmp_path, barrier) for rank in range(2)]) == [0, 0]
+
+
+def packed_weather(tmp_path):
+    path = saved(era5(steps=4, shape=(96, 96)), tmp_path / "a.nc")
+    reader = open_reader(path, fields=["temperature", "sst"], dates=True, time_window={"inputs": 2, "axis": "time"})
+    forcings = dp.Forcings(reader, ["year_sin", "day_cos", "cos_zenith"])
+    names = dp.Channels(reader, extra=forcings.names).names
+    return reader, [dp.FillNaN("sst"), forcings, dp.Channels(reader, extra=forcings.names, vocabulary=names)]
+
+
+def test_channels_are_read_into_pinned_memory(tmp_path, pinned):
+    reader, steps = packed_weather(tmp_path)
+    batch = first(dp.Dataset(reader, transforms=steps, pin_memory=True))
+    large = [block.nbytes for block in pinned if block.nbytes > 10_000]
+    assert batch["target", "x"].is_pinned() and large == [batch["input", "x"].nbytes + batch["target", "x"].nbytes]
+    assert batch["target", "x"][1].equal(dp.Dataset(reader, transforms=steps)[1][0]["target", "x"])
+
+
+def test_forcings_and_channels_never_wait_for_the_device(tmp_path, pinned, device):
+    reader, steps = packed_weather(tmp_path)
+    batch, expected = first(dp.Dataset(reader)).to(device), first(dp.Dataset(reader, transforms=steps))["input", "x"]
+    with never_waiting(device):
+        packed = dp.Compose(steps)(batch)["input", "x"]
+    assert (packed.device.type, packed.shape) == (device, expected.shape)
+    assert device == "meta" or packed.cpu().allclose(expected, atol=1e-6)

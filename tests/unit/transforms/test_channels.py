@@ -117,6 +117,17 @@ def test_unpack_gives_the_stored_shapes_from_all_channels_or_those_of_fields(rea
     assert channels.slices["t2m"] == slice(2, 3)
 
 
+def test_direct_calls_on_a_sample_or_a_batch_give_what_a_dataset_does(tmp_path):
+    reader = opened(
+        saved(era5(steps=5, shape=(4, 4)).transpose(..., "latitude"), tmp_path / "a.zarr"), fields=STATE[:2]
+    )
+    forcings, channels = dp.Forcings(reader, FORCINGS), dp.Channels(reader, STATE[:2], extra=FORCINGS, grid=GRID)
+    longer = reader.with_window(targets=2)
+    expected = first_batch(longer, transforms=[forcings, channels])
+    assert frozen(channels(forcings(first_batch(longer)))) == frozen(expected)
+    assert frozen(channels(forcings(longer[1][0]))) == frozen(expected[1])
+
+
 def test_gradients_pass_through_packing_and_unpacking(reader):
     channels, sample = dp.Channels(reader, ["temperature", "t2m"], extra=["land"], grid=GRID), reader[0][0]
     values = sample["input", "temperature"].requires_grad_()
@@ -188,6 +199,19 @@ def test_axes_without_names_are_told_apart_by_their_lengths_and_flattened_row_ma
     unpacked = channels.unpack(batch["x"])
     assert all(np.array_equal(unpacked[name], values) for name, values in stored.items())
     assert torch.equal(unpacked["nu"], first_batch(reader)["nu"])
+
+
+def test_the_default_grid_is_never_one_that_turns_latitudes_into_channels(reader):
+    forcings, channels = dp.Forcings(names=FORCINGS), dp.Channels()
+    assert first_batch(reader, transforms=[forcings, channels])["input", "day_sin"].shape == (3, 2, 8)
+    assert channels.names == NAMES
+    with pytest.raises(dp.DataError, match=r"unclear which axes are the grid.*put the rest in extra"):
+        dp.Dataset(reader, transforms=[forcings, dp.Channels(fields=["t2m", "day_sin"])])
+
+
+def test_an_axis_of_named_variables_is_no_part_of_the_default_grid(tmp_path):
+    data = DATA[["t2m", "sst"]].to_dataarray().to_dataset(name="data").transpose("time", ...)
+    assert dp.Channels(open_reader(saved(data, tmp_path / "a.nc"), fields=["data"])).names == ["data_t2m", "data_sst"]
 
 
 def test_labels_are_spelt_as_they_were_meant(tmp_path):
@@ -298,6 +322,27 @@ def test_the_steps_give_the_same_before_and_after_shards(store, tmp_path):
     assert frozen(first_batch(tmp_path / "before", transforms=steps)) == expected
     assert frozen(first_batch(tmp_path / "after")) == expected
     assert list(open_reader(tmp_path / "after").schema["input/x"].labels["channel"]) == steps[-1].names
+
+
+def test_a_spec_stores_packed_samples_once_and_a_worker_process_gives_the_same(store, tmp_path):
+    def first(backend="threads", **options):
+        steps = [
+            {"_target_": "datapipe.FillNaN", "input_keys": ["sst"]},
+            {"_target_": "datapipe.Forcings", "names": FORCINGS},
+            {"_target_": "datapipe.Channels", "fields": STATE, "extra": STATIC + FORCINGS, "grid": GRID},
+        ]
+        reading = {"fields": STATE + STATIC, "dates": True, "time_window": {"inputs": 2, "axis": "time"}}
+        loader = {"batch_size": 3, "shuffle": False, "num_workers": 1, "backend": backend}
+        with dp.DataSpec(
+            str(store), reader_options=reading, transforms=steps, loader=loader, **options
+        ).build() as data:
+            return frozen(next(iter(data.train))), data.train.dataset.transforms
+
+    (expected, _), kept = first("torch"), {"path": str(tmp_path)}
+    assert first(materialize=kept) == (expected, [])
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.safetensors")}
+    assert first(materialize=kept) == (expected, [])
+    assert written and written == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.safetensors")}
 
 
 def test_the_digest_follows_the_options_and_not_the_readers_object(store, reader):

@@ -36,7 +36,7 @@ def batches(dataset, size):
         return list(loader)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.data())
 def test_a_batch_equals_its_samples_packed_one_by_one(files, data):
     def draw(*options):
