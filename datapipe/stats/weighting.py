@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from datapipe.base.earth import LATITUDES, latitude_weights
 from datapipe.base.errors import DataError, choices
 from datapipe.base.field_names import by_name, expanded, name_of
 from datapipe.base.options import plain
@@ -69,12 +70,38 @@ def _beside(field: str, source: str, fields: Fields, schema: Schema) -> str:
 def _lies_elsewhere(field: str, source: str, fields: Fields, schema: Schema) -> bool:
     """Whether a field is known to have none of the axes of the weights, such as a time series beside maps."""
     info, source = info_as_loaded(schema, field, fields[field]), _beside(field, source, fields, schema)
-    theirs = info_as_loaded(schema, source, fields[source]) if source in fields else FieldInfo(dims=(source,))
+    if _is_latitude(source):
+        theirs = FieldInfo(dims=LATITUDES)
+    elif source in fields:
+        theirs = info_as_loaded(schema, source, fields[source])
+    else:
+        return False
     own, wanted = (one.dims[bool(one.part) :] for one in (info, theirs))
     return not own or (all(own) and all(wanted) and set(own).isdisjoint(wanted))
 
 
+def _is_latitude(source: str) -> bool:
+    return source.rpartition("/")[2] in LATITUDES
+
+
+def _areas_of_rows(field: str, info: FieldInfo) -> torch.Tensor:
+    dim = next((dim for dim in info.dims if dim in LATITUDES), None)
+    if dim is None:
+        raise DataError(
+            f"weights by latitude need a regular grid, and {field!r} has no such dimension among {info.dims}. Name a "
+            "field that holds its cells' areas."
+        )
+    if dim not in info.labels:
+        raise DataError(
+            f"the values of {dim!r} are not known for {field!r}, as after a crop or in a mix of grids, so it can't be "
+            "weighted by them. Measure a reader with no crop, or name a field that holds the cells' areas."
+        )
+    return latitude_weights(info.labels[dim]).reshape(-1, *[1] * (len(info.dims) - info.dims.index(dim) - 1))
+
+
 def _weights(field: str, source: str, fields: Fields, schema: Schema) -> torch.Tensor:
+    if _is_latitude(source):
+        return _areas_of_rows(field, info_as_loaded(schema, field, fields[field]))
     weights = _lined_up(field, source, "weights", fields, schema, int(bool(info_of(schema, field).part)))
     if (weights < 0).any() or weights.isinf().any():
         raise DataError(f"the weights {source!r} have a negative or infinite value. Name a field such as cell areas.")

@@ -92,6 +92,7 @@ WRITERS = {
     "air_temperature.zarr": lambda _: weather(["air"]).to_zarr("air_temperature.zarr", consolidated=False),
     "era5/": era5_folder,
     "era5.zarr": lambda _: weather(["temperature"], levels=[3]).to_zarr("era5.zarr", consolidated=False),
+    "stats weather.nc": lambda _: pytest.importorskip("weather").era5().to_netcdf("weather.nc"),
     "captions/train": captions,
 }
 

@@ -155,6 +155,18 @@ def test_weights_are_lined_up_by_name_on_a_square_grid_and_nan_counts_for_nothin
     assert_equal_to_xarray(by_key["sst"], data.sst, changes(data.sst))
 
 
+@pytest.mark.parametrize("name", ["latitude", "lat"])
+def test_latitude_weighs_each_row_by_its_area_though_the_latitudes_are_a_field_too(name):
+    data = DATA[STATE].transpose(..., "longitude", "latitude").assign(co2=DATA.t2m.mean(GRID)).rename(latitude=name)
+    areas = np.sin(np.radians(data[name] + 15)) - np.sin(np.radians(data[name] - 15))
+    areas = (areas / areas.mean()).astype("f4").astype("f8")
+    reader = XarrayReader(data, time_window=dp.TimeWindow(2, 1, axis="time"))
+    stats = dp.compute_stats(reader, [*STATE, "co2"], channel_axis="level", tendencies=True, weights="latitude")
+    for field in STATE:
+        assert_equal_to_xarray(stats[field], data[field], changes(data[field]), weights=areas)
+    assert_equal_to_xarray(stats["co2"], data.co2, changes(data.co2))
+
+
 def test_a_mask_that_varies_in_time_is_taken_from_each_frame():
     data = DATA[["t2m"]].assign(warm=DATA.t2m > 280)
     reader = XarrayReader(data, time_window=dp.TimeWindow(2, 1, axis="time"))
@@ -268,6 +280,17 @@ def test_tendencies_keep_a_central_crop(path):
     assert_equal_to_xarray(dp.compute_stats(reader, "t2m", tendencies=True)["t2m"], inner, changes(inner))
 
 
+def test_tendencies_of_packed_and_normalized_channels_are_the_fields_own_in_deviations(path):
+    reader = windows(path, select={"level": [850, 500]}, dates=True)
+    stats = dp.compute_stats(reader, STATE, channel_axis="level", tendencies=True)
+    channels = dp.Channels(reader, STATE)
+    packed = dp.Dataset(reader, transforms=[dp.Normalize(STATE, stats=stats), channels])
+    found = dp.compute_stats(packed, "x", channel_axis="channel", tendencies=True)["x"]
+    assert found.labels == {"channel": ["temperature_850", "temperature_500", "t2m", "sst"]}
+    expected = channels.vector(stats, "delta_std") / channels.vector(stats, "std")
+    np.testing.assert_allclose(found.delta_std, expected, rtol=1e-5)
+
+
 def test_a_mix_has_each_members_transforms_and_no_change_between_members(path):
     mix = dp.MultiDataset(windows(path), dp.Dataset(windows(path), transforms=dp.Scale("t2m", 2)))
     both = xr.concat([DATA.t2m, DATA.t2m * 2], "member")
@@ -369,6 +392,12 @@ MEMBERS = DATA[["t2m"]].expand_dims(member=2, axis=1)
         (lambda path: windows(path, 1, 0, window={"stride": 2}), {}, "no two of the samples' 20 frames"),
         (lambda path: open_reader(path, sample_axis=None), {}, "many time steps"),
         (lambda _: XarrayReader(MEMBERS, sample_axis=["time", "member"]), {}, "several samples have one date"),
+        (lambda _: Undated(), {"tendencies": False, "weights": "latitude"}, "need a regular grid"),
+        (
+            lambda path: windows(path, crop=dp.Crop((2, 2), axes=GRID, mode="center")),
+            {"weights": "latitude"},
+            "after a crop",
+        ),
         (lambda _: Undated(), {}, "Undated does not know which"),
     ],
 )
