@@ -15,8 +15,8 @@ from datapipe.arrays.needs import add_needs, chunk_waste
 from datapipe.base.batch import Part
 from datapipe.base.memory import UnpooledMemory
 from datapipe.base.rng import BatchKeys
+from datapipe.base.runs import ChunkBlocks
 from datapipe.base.schema import Schema, opened, overlaid
-from datapipe.plan.blocks import ChunkBlocks
 from datapipe.sources.indexed import ChunkWaste, Reader
 from datapipe.sources.request import ColumnRequest, as_array
 from datapipe.storage.fetching import Needs

@@ -9,7 +9,7 @@ from datapipe.arrays.layout.axes import Field
 from datapipe.arrays.layout.catalog import Catalog
 from datapipe.arrays.layout.index import SampleIndex, StoredAt, WindowIndex
 from datapipe.arrays.layout.sample import Layout
-from datapipe.plan.blocks import ChunkBlocks
+from datapipe.base.runs import ChunkBlocks
 
 _AT_ONCE = 1 << 20
 _MINOR = 64
@@ -25,9 +25,12 @@ def chunk_blocks(catalog: Catalog, index: SampleIndex) -> ChunkBlocks | None:
         at = index.locate(np.arange(first, min(first + _AT_ONCE + 1, count)) * index.tiles)
         starts.append(first + 1 + np.flatnonzero(_changes(catalog, at)))
     sizes = np.diff(np.concatenate(starts), append=count)
-    long_windows = isinstance(index, WindowIndex) and index.window.span > 1
     # A chunk that holds a whole trajectory, or only one window's start, gains nothing from its neighbour.
-    overlap = long_windows and np.count_nonzero(index.trajectories) < len(sizes) < count
+    overlap = (
+        isinstance(index, WindowIndex)
+        and index.window.span > 1
+        and np.count_nonzero(index.trajectories) < len(sizes) < count
+    )
     return ChunkBlocks(sizes * index.tiles, bool(overlap))
 
 

@@ -1,11 +1,18 @@
 """Numbering through several runs of things, such as the samples of a list of files."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
+
+
+class ChunkBlocks(NamedTuple):
+    sizes: np.ndarray
+    """How many samples in a row start in each chunk."""
+    overlap: bool
+    """Whether a block's last samples reach into the next one's chunk."""
 
 
 def offsets_of(counts: Sequence[int] | np.ndarray) -> np.ndarray:

@@ -10,10 +10,9 @@ from datapipe.base.batch import Batch, Stage
 from datapipe.base.errors import DataError, listing
 from datapipe.base.options import plain
 from datapipe.base.rng import BatchKeys, current_scope
-from datapipe.base.runs import offsets_of, places_by_run, run_holding, runs_holding
+from datapipe.base.runs import ChunkBlocks, offsets_of, places_by_run, run_holding, runs_holding
 from datapipe.base.schema import Schema, mixed
 from datapipe.pipeline.dataset import Dataset
-from datapipe.plan.blocks import ChunkBlocks
 from datapipe.sources.base import BaseReader
 from datapipe.sources.indexed import Reader, Route
 from datapipe.sources.routing import RoutingReader

@@ -1,7 +1,5 @@
 """One pass of a window shuffle: the order of the blocks, and how it is cut into lanes and windows."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from datapipe.base.rng import SampleKey
@@ -9,13 +7,6 @@ from datapipe.base.runs import offsets_of
 from datapipe.plan.permutation import permute
 
 _NEIGHBOURS = 8
-
-
-class ChunkBlocks(NamedTuple):
-    sizes: np.ndarray
-    """How many samples in a row start in each chunk."""
-    overlap: bool
-    """Whether a block's last samples reach into the next one's chunk."""
 
 
 def shuffled_blocks(count: int, seed: int, number: int) -> np.ndarray:

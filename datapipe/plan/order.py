@@ -13,7 +13,8 @@ import torch
 from datapipe.base.errors import DataError
 from datapipe.base.options import integer, one_of, plain
 from datapipe.base.rng import SampleKey, globals_restored, hashed, seed_globals
-from datapipe.plan.blocks import ChunkBlocks, Windows, shuffled_blocks, shuffled_neighbours
+from datapipe.base.runs import ChunkBlocks
+from datapipe.plan.blocks import Windows, shuffled_blocks, shuffled_neighbours
 from datapipe.plan.permutation import permute
 from datapipe.plan.substitutes import UsedSamples
 

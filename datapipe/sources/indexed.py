@@ -16,8 +16,8 @@ from datapipe.base.field_names import flatten
 from datapipe.base.memory import copied
 from datapipe.base.options import integer, overrides
 from datapipe.base.rng import BatchKeys, SampleKey, Scope, current_scope, globals_restored
+from datapipe.base.runs import ChunkBlocks
 from datapipe.base.schema import Schema, observed
-from datapipe.plan.blocks import ChunkBlocks
 from datapipe.sources.base import BaseReader, Metadata, Sample, can_pin, fields_of
 from datapipe.sources.inference import stand_in
 from datapipe.sources.request import BatchRequest, ColumnRequest, as_arrays

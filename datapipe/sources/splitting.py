@@ -11,8 +11,8 @@ from datapipe.base.dates import iso_dates
 from datapipe.base.errors import DataError
 from datapipe.base.options import integer, one_of, plain
 from datapipe.base.rng import BatchKeys
+from datapipe.base.runs import ChunkBlocks
 from datapipe.base.schema import Schema
-from datapipe.plan.blocks import ChunkBlocks
 from datapipe.sources.adapters import as_reader
 from datapipe.sources.indexed import Reader, Route
 from datapipe.sources.routing import RoutingReader

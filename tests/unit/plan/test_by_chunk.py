@@ -22,7 +22,7 @@ from toys import Counting, run, write_hdf5
 import datapipe as dp
 from datapipe.arrays.stored.chunked import ChunkedArray
 from datapipe.arrays.stored.kept import KeptChunks
-from datapipe.plan.blocks import ChunkBlocks
+from datapipe.base.runs import ChunkBlocks
 from datapipe.plan.order import Extent
 from datapipe.readers import open_reader
 
