@@ -120,7 +120,7 @@ def class_entries(path, cls):
     names = {name for name in ours if not name.startswith("_") or name in PROTOCOLS} | set(HOOKS.get(cls, ()))
     for name in sorted(names):
         member = getattr(cls, name, None)
-        if inspect.isroutine(member):
+        if inspect.isroutine(member) and not isinstance(member, functools.cached_property):
             takes_self = inspect.isfunction(inspect.getattr_static(cls, name))
             entries[f"{path}.{name}()"] = parameters_of(member, bound=takes_self)
         elif hasattr(cls, name):
