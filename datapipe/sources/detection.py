@@ -21,6 +21,8 @@ _ANY_ARRAYS, _FORMAT = "datapipe.arrays.ArrayReader", "datapipe.arrays.Format"
 _LOOSE_FILES = "files"
 """The reader of images, audio and the like, which gets what no other claims."""
 _TENSORS = "torch"
+_ORIGINALS = "grib"
+"""Its files often lie beside the copies that were converted from them, and yield to those."""
 _FAMILIES_LOOKED_INTO = 256
 
 
@@ -76,6 +78,7 @@ def reader_class(
             if not (prefer and prefer.extensions == tensors.extensions):
                 locations = [one for one in locations if not _by_extension(one, [tensors])] or locations
         if found := {kind for location in locations if (kind := _by_extension(location, classes))}:
+            found = found - {kinds.get(_ORIGINALS)} or found
             if len(found) > 1 and prefer not in found:
                 names = listing(sorted(kind.__name__ for kind in found))
                 raise DataError(f"{locations[0]} lies among files for {names}. Choose some with file_pattern.")
