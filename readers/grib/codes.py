@@ -13,6 +13,8 @@ from datapipe.base.optional import require
 
 _MISSING = float(np.finfo(np.float32).max)
 """ecCodes' own mark for a missing point is 9999, which real values can be."""
+_NO_UNIT = 255
+_SCALED = ("scaledValue", "scaleFactor")
 _TYPES = {"str": str, "float": float}
 _DESCRIBING = ("parameter", "time", "vertical", "mars", "ls", "geography")
 
@@ -75,6 +77,15 @@ def read_keys(message: bytes, keys: Sequence[str]) -> list[Any]:
 
 def _get(eccodes: Any, handle: int, key: str) -> Any:
     name, _, kind = key.partition(":")
+    if name.startswith("validity") and _get(eccodes, handle, "stepUnits:float") == _NO_UNIT:
+        # ecCodes would loop for ever. A step of 0 needs no unit.
+        is_start = _get(eccodes, handle, "forecastTime:float") == 0
+        return _get(eccodes, handle, key.replace("validity", "data")) if is_start else None
+    if key == "level:float" and _get(eccodes, handle, "typeOfLevel:str") == "isobaricInhPa":
+        # ecCodes cuts 2.5 hPa down to 2.
+        pascals, scale = (_get(eccodes, handle, f"{own}OfFirstFixedSurface:float") for own in _SCALED)
+        if pascals is not None and abs(scale) < 10:
+            return pascals / 10 ** (scale + 2)
     try:
         return eccodes.codes_get(handle, name, _TYPES.get(kind))
     except eccodes.CodesInternalError:

@@ -109,8 +109,6 @@ class _Describer:
         months = (dates // 10000 - 1970) * 12 + dates // 100 % 100 - 1
         days = months.astype("M8[M]").astype("M8[D]") + (dates % 100 - 1)
         if len(odd := np.flatnonzero((days.astype("M8[M]").astype(np.int64) != months) | (dates < 10101))):
-            raise DataError(
-                f"its message at byte {self._index.offset(messages[odd[0]])} is valid on {dates[odd[0]]}, which is no "
-                "date. Set one with grib_set"
-            )
+            offset = self._index.offset(messages[odd[0]])
+            raise DataError(f"its message at byte {offset} has no valid date. Set one with grib_set")
         return days.astype(np.int64) * 86400 + clocks // 100 * 3600 + clocks % 100 * 60

@@ -13,6 +13,7 @@ _END = b"7777"
 _FOLLOWS = {0: (1,), 1: (2, 3), 2: (3,), 3: (4,), 4: (5,), 5: (6,), 6: (7,), 7: (2, 3, 4)}
 """The sections that may come after each in GRIB 2. A message has a field for each section 7."""
 _OWN_BITMAP, _EARLIER_BITMAP = 0, 254
+_COMPLEX, _JPEG = (2, 3), 40
 _LONG = 1 << 23
 _SEARCHED_AT_ONCE = 1 << 20
 
@@ -48,11 +49,38 @@ def blank(header: bytes) -> bytes:
         flags = bytes([header[15] & ~0x40])
         rest = header[7:15] + flags + header[16:] + b"\0\0\x0c\x08" + bytes(8) + _END
         return b"GRIB" + (7 + len(rest)).to_bytes(3) + rest
-    at = 16
-    while header[at + 4] != 3:
-        at += int.from_bytes(header[at : at + 4])
-    packing = b"\0\0\0\x15\x05" + header[at + 6 : at + 10] + bytes(12)
+    packing = b"\0\0\0\x15\x05" + _sections(header)[3][6:10] + bytes(12)
     return assembled([header, packing, b"\0\0\0\x06\x06\xff", b"\0\0\0\x05\x07", _END])
+
+
+def _sections(message: bytes) -> dict[int, memoryview]:
+    """Of GRIB 2 with one field, or of its header."""
+    found, at, view = {}, 16, memoryview(message)
+    while at < len(message) - 4:
+        length = max(5, int.from_bytes(view[at : at + 4]))
+        found[view[at + 4]], at = view[at : at + length], at + length
+    return found
+
+
+def check_packing(message: bytes) -> None:
+    """GRIB has no checksum, and ecCodes trusts these counts so far that a wrong one ends the process."""
+    if message[7] == 1:
+        return
+    sections = _sections(message)
+    if not {5, 7} <= sections.keys():
+        raise DataError("its sections are out of place")
+    packing, data = sections[5], sections[7][5:]
+    count, template = int.from_bytes(packing[5:9]), int.from_bytes(packing[9:11])
+    sound = count <= int.from_bytes(sections[3][6:10])
+    if template in _COMPLEX and data:
+        groups, bits = int.from_bytes(packing[31:35]), [*packing[19:20], *packing[36:37], *packing[46:47]]
+        sound &= groups <= max(count, 1) and groups * sum(bits) <= 8 * len(data)
+        sound &= max([*bits, *packing[35:36]], default=0) <= 64
+    elif template == _JPEG and data[:4] == b"\xff\x4f\xff\x51":
+        width, height, *origin = (int.from_bytes(data[at : at + 4]) for at in (8, 12, 16, 20))
+        sound &= width * height >= count and not any(origin) and int.from_bytes(data[42:43]) < 32
+    if not sound:
+        raise DataError("the counts in its packing don't fit its size")
 
 
 def undated(header: bytes) -> bytes:

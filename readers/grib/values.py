@@ -9,6 +9,7 @@ from datapipe.arrays import Blob, ChunkedArray, Codec
 from datapipe.arrays.stored.chunked import Cell
 from datapipe.base.errors import DataError
 from datapipe.readers.grib import codes
+from datapipe.readers.grib.framing import check_packing
 from datapipe.readers.grib.grid import axes_of
 from datapipe.readers.grib.index import GribIndex
 from datapipe.storage.fetching import Needs
@@ -44,10 +45,11 @@ class MessageArray(ChunkedArray):
     def _values(self, number: int, message: bytes) -> np.ndarray:
         axes = self._axes[self._index.messages["grid"][number]]
         try:
+            check_packing(message)
             return axes.arrange(codes.read_values(message)).reshape(self.chunks)
         except DataError as error:
             raise DataError(
-                f"the message of {self._name!r} at byte {self._index.offset(number)} can't be decoded ({error}). "
+                f"the message at byte {self._index.offset(number)} can't be decoded ({error}). "
                 "Copy or write the file again."
             ) from None
 

@@ -177,6 +177,21 @@ def test_time_is_the_valid_time(grib):
     assert GribReader(path).dates == ["2020-01-01T12:00:00", "2020-01-01T18:00:00", "2020-01-02T06:00:00"]
 
 
+def test_a_step_without_a_unit_is_valid_at_its_start_if_it_is_0_and_has_no_date_otherwise(grib):
+    def without_unit(step):
+        product = sections(encoded := t2m(3, step=step))[4]
+        return encoded.replace(product, product[:17] + b"\xff" + product[18:])
+
+    assert hours(GribReader(grib(without_unit(0)))) == [3]
+    with pytest.raises(dp.DataError, match="has no valid date"):
+        GribReader(grib(without_unit(6), name="b.grib"))
+
+
+def test_pressure_levels_keep_their_fractions(grib):
+    path = grib(*(message(scaleFactorOfFirstFixedSurface=0, scaledValueOfFirstFixedSurface=n) for n in (200, 250)))
+    assert GribReader(path).coords["level"].tolist() == [2.5, 2]
+
+
 def test_a_name_on_two_types_of_level_gets_the_type_and_may_always_be_asked_for_so(grib):
     both = grib(message(), message(level=7, typeOfLevel="hybrid"), message(**SURFACE), t2m())
     dims = {name: info.dims[:-2] for name, info in GribReader(both, fields=["t", "t2m"]).schema.items()}
@@ -356,6 +371,12 @@ def test_files_of_one_step_each_are_found_by_their_signature_and_make_a_series(s
     assert type(reader) is GribReader and hours(reader) == [1, 5]
     same(arrays(reader, 1)["target/t"][0, 1], values_at(6))
     same(arrays(reader, 0)["input/cape"], np.stack([0 * CELLS, values_at(1, 0)]))
+
+
+@pytest.mark.parametrize("fields", [None, ["t", "cape"]])
+def test_a_step_that_lacks_a_field_is_an_error_that_names_its_file(steps, fields):
+    with pytest.raises((dp.DataError, dp.SampleError), match="f000"):
+        open_reader(steps, fields=fields, time_window={"inputs": 2, "across_files": True})[0]
 
 
 @pytest.mark.parametrize("levels", [(500,), (500, 700)])

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from format_checks import arrays, as_url, assert_batches_equal_samples, same
-from grib_files import CELLS, GRID, message, values_at, write_grib
+from grib_files import CELLS, GRID, message, sections, values_at, write_grib
 from servers import WebServer
 
 import datapipe as dp
@@ -50,6 +50,13 @@ def firsts(reader):
 @pytest.mark.parametrize("name", ["a.grib", "a.GRIB2", "a.grb", "a.grb2", "ICMGG+000012"])
 def test_a_file_is_known_by_its_suffix_or_its_signature(tmp_path, messages, name):
     assert type(open_reader(write_grib(tmp_path / name, messages))) is GribReader
+
+
+def test_in_a_folder_converted_copies_come_before_grib_unless_that_is_asked_for(path):
+    np.save(path.with_suffix(".npy"), CELLS)
+    assert open_reader(path.parent).field_names == ["data"]
+    assert open_reader(path.parent, format="grib").field_names[0] == "t"
+    assert GribReader({"a": path.parent}).field_names[0] == "a/t"
 
 
 @pytest.mark.parametrize("edition", [1, 2])
@@ -159,6 +166,18 @@ def test_a_message_that_has_lost_its_start_or_its_end_is_not_passed_over(tmp_pat
 def test_a_file_that_is_no_grib_is_named_for_what_it_is(tmp_path, data, error):
     with pytest.raises(dp.DataError, match=error):
         GribReader(write_grib(tmp_path / "a.grib", [data]))
+
+
+@pytest.mark.parametrize(
+    ("packing", "section", "at"), [("complex", 5, 31), ("complex", 5, 35), ("jpeg", 7, 21), ("jpeg", 7, 25)]
+)
+def test_counts_that_would_crash_eccodes_are_an_error(tmp_path, packing, section, at):
+    sound = sections(encoded := message(packingType=f"grid_{packing}"))[section]
+    path = write_grib(tmp_path / "a.grib", [encoded.replace(sound, sound[:at] + b"\xd8" + sound[at + 1 :])])
+    with pytest.raises(
+        (dp.DataError, dp.SampleError), match=r"a\.grib: field 't' .* the message at byte 0 can't be decoded"
+    ):
+        GribReader(path)[0]
 
 
 def test_a_message_too_long_for_the_length_field_of_grib_1_is_read(tmp_path):
