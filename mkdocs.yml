@@ -33,6 +33,7 @@ nav:
       - formats/zarr.md
       - formats/xarray.md
       - formats/netcdf.md
+      - formats/grib.md
       - formats/matlab.md
       - formats/torch.md
       - formats/vtk.md
