@@ -12,12 +12,13 @@ from datapipe.base.earth import LATITUDES, LONGITUDES
 from datapipe.base.errors import DataError, choices, listing
 from datapipe.base.field_names import flatten, name_of, short_name, within
 from datapipe.predictions.samples import Samples
+from datapipe.transforms.channels import Channels
 
 BARE = ""
 """The name of a tensor that came without one."""
 
 
-def tensors_of(prediction: Any, samples: Samples, channels: Any) -> dict[str, torch.Tensor]:
+def tensors_of(prediction: Any, samples: Samples, channels: Channels | None) -> dict[str, torch.Tensor]:
     """By name, with a batch axis and without padding. With `channels`, these are the fields that were packed."""
     given = flatten(prediction) if isinstance(prediction, Mapping) else {BARE: prediction}
     tensors = {}
@@ -27,12 +28,14 @@ def tensors_of(prediction: Any, samples: Samples, channels: Any) -> dict[str, to
         tensors[name] = samples.rows_of(called(name), torch.as_tensor(value))
     if channels is None:
         return tensors
-    key = name_of(channels.output_key)
+    if not isinstance(channels, Channels):
+        raise DataError(f"channels must be the Channels that packed the batch, not a {type(channels).__name__}.")
+    key = channels.output_key
     if (packed := next((tensors[name] for name in (BARE, f"target/{key}", key) if name in tensors), None)) is None:
         raise DataError(f"The prediction has no {key!r}, which is the channels' output_key. It has {listing(tensors)}.")
     unpacked = flatten(channels.unpack(packed))
-    wanted = [short_name(name_of(name)) for name in channels.fields]
-    return {name: value for name, value in unpacked.items() if any(within(name, field) for field in wanted)}
+    fields, dates = {name: unpacked[name] for name in channels.fields}, tensors.get("target/date", tensors.get("date"))
+    return fields if dates is None else fields | {"date": dates}
 
 
 def called(name: str) -> str:

@@ -1,16 +1,17 @@
 """`to_xarray`: predictions with their names, coordinates, dates and units."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from datapipe.arrays.layout.coordinates import base_name, part_of
+from datapipe.arrays.layout.coordinates import part_of
 from datapipe.arrays.layout.sample import Layout
 from datapipe.base.dates import as_dates, iso_dates
 from datapipe.base.errors import DataError, listing
+from datapipe.base.field_names import name_of
 from datapipe.base.optional import require
 from datapipe.predictions.attributes import attributes_of, portable
 from datapipe.predictions.coordinates import StoredCoordinates
@@ -28,6 +29,7 @@ from datapipe.predictions.times import (
     window_times,
 )
 from datapipe.predictions.variables import Variable, variables_of
+from datapipe.transforms.channels import Channels
 from datapipe.transforms.normalize import Normalize
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ def to_xarray(
     metadata: Any,
     reader: Any,
     *,
-    channels: Any = None,
+    channels: Channels | None = None,
     normalize: Normalize | Sequence[Normalize] | None = None,
     like: str | None = None,
 ) -> "xarray.Dataset":
@@ -78,8 +80,9 @@ def to_xarray(
     times = window_times(numbering, indices, steps) if windowed else sample_times(numbering, indices, front)
     _check_dates(tensors, samples, times, frames)
 
+    parts = [*numbering.catalog.reading.labels, *([] if like is None else [name_of(like)])]
     stored, data, coords = StoredCoordinates(numbering, indices, front), {}, dict[str, Described]()
-    for name, variable, own in zip(_names(variables), variables, dims, strict=True):
+    for name, variable, own in zip(_names(variables, parts, taken), variables, dims, strict=True):
         values, found = _placed(variable, own, samples, frames, stored)
         attrs = {} if variable.field is None else attributes_of(layout.fields[variable.field].array)
         # As an attribute, it would have xarray write the grid mapping as one more variable.
@@ -119,10 +122,12 @@ def _in_stored_units(variables: list[Variable], normalize: Any, samples: Samples
     return variables
 
 
-def _names(variables: Sequence[Variable]) -> list[str]:
-    """Without their groups, unless two would then be the same. NetCDF allows no slash in a name."""
-    counts = Counter(base_name(variable.name) for variable in variables)
-    return [base_name(v.name) if counts[base_name(v.name)] == 1 else v.name.replace("/", "_") for v in variables]
+def _names(variables: Sequence[Variable], parts: Sequence[str], dims: Collection[str]) -> list[str]:
+    """Without their `parts`, unless a name would then be taken. NetCDF allows no slash in a name."""
+    whole = [variable.name for variable in variables]
+    short = [name.removeprefix(f"{part_of(name, parts)}/") for name in whole]
+    uses = Counter([*short, *dims])
+    return [(own if uses[own] == 1 else name).replace("/", "_") for own, name in zip(short, whole, strict=True)]
 
 
 def _dimensions(layout: Layout, variables: Sequence[Variable]) -> list[tuple[str, ...]]:

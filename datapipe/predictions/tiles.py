@@ -13,6 +13,7 @@ from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import nest
 from datapipe.predictions.fields import BARE, called, field_named, fields_like, tensors_of
 from datapipe.predictions.samples import Samples
+from datapipe.transforms.channels import Channels
 
 
 class CutAxis(NamedTuple):
@@ -45,7 +46,7 @@ def cut_axes(layout: Layout, name: str) -> tuple[CutAxis, ...]:
     return tuple(found)
 
 
-def stitch(tiles: Any, metadata: Any, reader: Any, *, channels: Any = None, like: str | None = None) -> Any:
+def stitch(tiles: Any, metadata: Any, reader: Any, *, channels: Channels | None = None, like: str | None = None) -> Any:
     """Join the tiles of one sample of a reader with `Crop(mode="tiles")` into the whole domain, on their device.
 
     Where tiles overlap, the result is their weighted mean. A tile's weight falls linearly over the crop's `overlap`

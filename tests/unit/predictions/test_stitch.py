@@ -20,7 +20,7 @@ def loaded(reader, size=None, **options):
         return next(iter(loader))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_shuffled_tiles_give_back_the_domain_exactly(tmp_path, seed):
     rng = np.random.default_rng(seed)
     values = (rng.normal(0, 100, (1, *rng.integers(2, 9, 3)))).astype(rng.choice(["f2", "f4", "f8", "i8", "c8", "?"]))

@@ -340,3 +340,32 @@ def test_a_normalize_of_other_fields_is_refused(path):
     reader = open_reader(path, fields=["t2m"], time_window=WINDOW)
     with pytest.raises(dp.DataError, match="normalize scales sst, and the prediction has t2m"):
         dp.to_xarray(*reader[0], reader, normalize=dp.Normalize(["sst"], 0.0, 1.0))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("crop", [None, dp.Crop((4, 4), axes=GRID, mode="tiles", overlap=1)])
+def test_packed_channels_come_back_in_their_stored_order_and_units(tmp_path, channels_last, crop):
+    source = era5(steps=8).transpose("time", "level", "longitude", "latitude")
+    state, options = [*STATE, "sst"], {"select": {"level": [850, 250]}, "time_window": WINDOW, "crop": crop}
+    reader = open_reader(saved(source, tmp_path / "a.nc"), fields=state + STATIC, dates=True, **options)
+    normalize = dp.Normalize(state + STATIC, stats=dp.compute_stats(reader, state + STATIC, channel_axis="level"))
+    forcings = dp.Forcings(reader, ["year_sin", "cos_zenith"])
+    channels = dp.Channels(reader, state, extra=STATIC + forcings.names, grid=GRID, channels_last=channels_last)
+    batch, metadata = first(reader, 6, [normalize, dp.FillNaN(["sst"], mask_key="ocean"), forcings, channels])
+    packed = batch["target", "x"]
+    for prediction in (batch, batch["target"], packed, packed.narrow(-1 if channels_last else 2, 0, 4)):
+        forecast = dp.to_xarray(prediction, metadata, reader, channels=channels, normalize=normalize)
+        forecast["sst"] = forecast.sst.where(source.land == 0)
+        assert list(forecast) == state
+        xr.testing.assert_allclose(forecast, truth(source.sel(level=[850, 250]), forecast))
+    if crop:
+        whole = normalize.inverse(dp.stitch(packed, metadata, reader, channels=channels), schema=reader.schema)
+        np.testing.assert_allclose(whole["t2m"], source.t2m[2:4], rtol=1e-6)
+
+
+def test_a_field_in_a_group_keeps_the_groups_name_unless_like_gives_it(tmp_path):
+    with h5py.File(tmp_path / "u.h5", "w") as file:
+        file["t/hybrid"], file["t/surface"] = np.zeros((2, 3)), np.ones((2, 3))
+    reader = open_reader(tmp_path / "u.h5")
+    assert list(dp.to_xarray(*reader[0], reader)) == ["t_hybrid", "t_surface"]
+    assert list(dp.to_xarray(*reader[0], reader, like="t")) == ["hybrid", "surface"]
