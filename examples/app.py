@@ -22,7 +22,7 @@ import datapipe as dp
 
 # These change how long or how fast a run goes, but not which run it is.
 _FREE = {
-    "": ["epochs", "max_steps", "checkpoint_every", "resume", "output", "data_dir"],
+    "": ["epochs", "max_steps", "checkpoint_every", "resume", "output", "data_dir", "forecast_starts"],
     "dataset": ["reader", "device", "pin_memory"],
     "loader": ["dataset", "backend", "num_workers", "prefetch_factor", "timeout"],
 }
@@ -126,9 +126,14 @@ def run_folder(cfg: DictConfig) -> Path:
 
 
 def normalized(
-    cfg: DictConfig, parts: Mapping[str, Any], keys: Sequence[str], prepare: Sequence[Callable], **options: Any
+    cfg: DictConfig,
+    parts: Mapping[str, Any],
+    keys: Sequence[str],
+    prepare: Sequence[Callable],
+    after: Sequence[Callable] = (),
+    **options: Any,
 ) -> tuple[dict[str, dp.Dataset], dp.Normalize]:
-    """A dataset for each part: the configured transforms, `prepare`, then the training part's statistics."""
+    """A dataset for each part: the configured transforms, `prepare`, the training part's statistics, `after`."""
     steps = [hydra.utils.instantiate(cfg.transforms), *prepare]
 
     def measure(path: Path) -> None:
@@ -137,4 +142,4 @@ def normalized(
 
     normalize = dp.Normalize(keys, stats_file=made_once(run_folder(cfg) / "stats.json", measure))
     build = hydra.utils.instantiate(cfg.dataset, reader=None, transforms=None, _partial_=True)
-    return {name: build(reader=part, transforms=[*steps, normalize]) for name, part in parts.items()}, normalize
+    return {name: build(reader=part, transforms=[*steps, normalize, *after]) for name, part in parts.items()}, normalize

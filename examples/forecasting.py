@@ -16,81 +16,92 @@ import datapipe as dp
 
 
 class Stepper(nn.Module):
-    """Steps a window of (batch, time, *grid, channels) forward, feeding each prediction back in."""
+    """Steps a window of (batch, time, *grid, channels) forward, feeding each prediction back in.
 
-    def __init__(self, inputs: int, channels: int, dims: int, **options: int) -> None:
+    The last `known` channels, such as the height of the sun, are given for the future too, and are not predicted.
+    """
+
+    def __init__(self, inputs: int, predicted: int, known: int, dims: int, **options: int) -> None:
         super().__init__()
-        self.change = FNO(inputs * channels, channels, dims, **options)
+        self.predicted = predicted
+        self.change = FNO(inputs * (predicted + known) + known, predicted, dims, **options)
 
-    def forward(self, window: Tensor, steps: int) -> Tensor:
+    def forward(self, window: Tensor, known: Tensor) -> Tensor:
         frames, inputs = list(window.unbind(1)), window.shape[1]
-        for _ in range(steps):
-            frames.append(frames[-1] + self.change(torch.cat(frames[-inputs:], -1)))
-        return torch.stack(frames[inputs:], 1)
+        for given in known.unbind(1):
+            state = frames[-1][..., : self.predicted] + self.change(torch.cat([*frames[-inputs:], given], -1))
+            frames.append(torch.cat([state, given], -1))
+        return torch.stack(frames[inputs:], 1)[..., : self.predicted]
 
 
-class Channels:
-    """Packs fields into one tensor with channels last, and back. Levels and components become channels."""
+class Forecaster:
+    """The data and the model for the fields in `cfg.reader.fields` that vary in time.
 
-    def __init__(self, frames: Mapping[str, torch.Size], grid_axes: Sequence[int]) -> None:
-        fits = all(-len(shape) <= axis < len(shape) for shape in frames.values() for axis in grid_axes)
-        if not fits or len({tuple(shape[axis] for axis in grid_axes) for shape in frames.values()}) != 1:
-            found = ", ".join(f"{name}: {tuple(shape)}" for name, shape in frames.items())
+    Args:
+        static: Fields that the model sees and does not predict.
+        forcings: Names for `dp.Forcings`.
+    """
+
+    def __init__(
+        self, cfg: DictConfig, reader: dp.Reader, static: Sequence[str] = (), forcings: Sequence[str] = ()
+    ) -> None:
+        self.cfg, parts = cfg, app.split(cfg, reader)
+        (sample, self.metadata), window = reader[0], cfg.reader.get("time_window")
+        if "target" not in sample or not cfg.reader.fields:
+            raise dp.DataError("Set reader.fields, and a reader.time_window such as {inputs:2,targets:1,axis:time}.")
+        if window.get("lead") not in (None, window.get("step", 1)) and window.get("targets", 1) > 1:
             raise dp.DataError(
-                f"The fields must share a grid on axes {list(grid_axes)} of a frame ({found}). "
-                "Change grid_axes or reader.fields."
+                "Predictions are fed back in, so several targets need time_window's lead to equal its step."
             )
-        self.stored = tuple(axis + 2 if axis >= 0 else axis for axis in grid_axes)  # Batch and time come first.
-        self.packed = tuple(range(2, 2 + len(grid_axes)))
-        self.shapes = {
-            name: torch.empty(1, 1, *shape, device="meta").movedim(self.stored, self.packed).shape[2:]
-            for name, shape in frames.items()
-        }
-        self.counts = [math.prod(shape[len(grid_axes) :]) for shape in self.shapes.values()]
+        self.names = [name for name in sample["target"].flatten_keys("/").keys() if name not in ("date", *static)]  # noqa: SIM118
+        self.channels = dp.Channels(
+            fields=self.names, extra=[*static, *forcings], grid=cfg.grid_axes, channels_last=True
+        )
+        keys, after = [*self.names, *static], [*([dp.Forcings(names=forcings)] if forcings else []), self.channels]
+        self.datasets, self.normalize = app.normalized(
+            cfg, parts, keys, [dp.Cast("float32", keys)], after, channel_axis=cfg.channel_axis
+        )
+        total = self.datasets["train"].schema["input/x"].shape[-1]
+        self.predicted = self.channels.slices[self.names[-1]].stop
+        self.shape = window.inputs, self.predicted, total - self.predicted, len(cfg.grid_axes)
 
-    def pack(self, part: TensorDict) -> Tensor:
-        fields = [part[tuple(name.split("/"))].movedim(self.stored, self.packed) for name in self.shapes]
-        return torch.cat([field[..., None].flatten(2 + len(self.packed)) for field in fields], -1)
+    def model(self) -> nn.Module:
+        return Stepper(*self.shape, **self.cfg.model)
 
-    def unpack(self, packed: Tensor) -> dict[str, Tensor]:
-        return {
-            name: part.reshape(*part.shape[:2], *shape).movedim(self.packed, self.stored)
-            for (name, shape), part in zip(self.shapes.items(), packed.split(self.counts, -1), strict=True)
-        }
+    def predict(self, model: nn.Module, batch: TensorDict) -> Tensor:
+        return model(batch["input", "x"], batch["target", "x"][..., self.predicted :])
 
+    def train(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Fit, and compare with persistence: the last input, held still. `weights` are by latitude, for any fields."""
 
-def forecast(cfg: DictConfig, reader: dp.Reader) -> dict[str, Any]:
-    """Train on the fields in `cfg.reader.fields`, and compare with persistence: the last input, held still."""
-    parts = app.split(cfg, reader)
-    sample, metadata = reader[0]
-    window = cfg.reader.get("time_window")
-    if "target" not in sample or not cfg.reader.fields:
-        raise dp.DataError("Set reader.fields, and a reader.time_window such as {inputs:2,targets:1,axis:time}.")
-    if window.get("lead") not in (None, window.get("step", 1)) and window.get("targets", 1) > 1:
-        raise dp.DataError("Predictions are fed back in, so several targets need time_window's lead to equal its step.")
-    frames = {name: value.shape[1:] for name, value in sample["target"].flatten_keys("/").items()}
-    channels, names = Channels(frames, cfg.grid_axes), list(frames)
-    datasets, normalize = app.normalized(cfg, parts, names, [dp.Cast("float32", names)], channel_axis=cfg.channel_axis)
+        def in_stored_units(packed: Tensor) -> TensorDict:
+            fields = self.channels.unpack(packed[..., : self.predicted])
+            return self.normalize.inverse(fields, schema=self.channels.schema).flatten_keys("/")
 
-    def measure(model: nn.Module, batch: TensorDict) -> dict[str, Tensor]:
-        past, future = channels.pack(batch["input"]), channels.pack(batch["target"])
-        predicted = model(past, future.shape[1])
-        scores = {"loss": (predicted - future).square().flatten(1).mean(1)}
-        if not model.training:
-            truth = channels.unpack(future)
-            for method, guess in [("model", predicted), ("persistence", past[:, -1:])]:
-                for name, field in channels.unpack(guess).items():
-                    error = normalize.inverse(field, name) - normalize.inverse(truth[name], name)
-                    scores[f"{method} {name}"] = error.square().flatten(1).mean(1)
-        return scores
+        def measure(model: nn.Module, batch: TensorDict) -> dict[str, Tensor]:
+            predicted, future = self.predict(model, batch), batch["target", "x"][..., : self.predicted]
+            scores = {"loss": (predicted - future).square().flatten(1).mean(1)}
+            if not model.training:
+                truth = in_stored_units(future)
+                for method, guess in [("model", predicted), ("persistence", batch["input", "x"][:, -1:])]:
+                    for name, field in in_stored_units(guess).items():
+                        error = (field - truth[name]).square()
+                        scores[f"{method} {name}"] = error.flatten(1).mean(1)
+                        if name in weights:
+                            scores[f"weighted {method} {name}"] = (error * weights[name].to(error)).flatten(1).mean(1)
+            return scores
 
-    shape = (window.inputs, sum(channels.counts), len(cfg.grid_axes))
-    result = fit(cfg, lambda: Stepper(*shape, **cfg.model), datasets, measure)
-    for scores in result["validation"][-1:]:
-        for name in names:
-            model, still = (
-                f"{math.sqrt(scores[f'{method} {name}']):.4g} {metadata.get(f'{name}@units', '')}".strip()
-                for method in ("model", "persistence")
-            )
-            app.console().print(f"Held-out RMSE of {name}: model {model}, persistence {still}")
-    return result
+        result = fit(self.cfg, self.model, self.datasets, measure)
+        for scores in result["validation"][-1:]:
+            for name in self.names:
+                self._report(scores, name, "", "RMSE")
+                if name in weights:
+                    self._report(scores, name, "weighted ", "latitude-weighted RMSE")
+        return result
+
+    def _report(self, scores: Mapping[str, float], name: str, prefix: str, title: str) -> None:
+        model, still = (
+            f"{math.sqrt(scores[f'{prefix}{method} {name}']):.4g} {self.metadata.get(f'{name}@units', '')}".strip()
+            for method in ("model", "persistence")
+        )
+        app.console().print(f"Held-out {title} of {name}: model {model}, persistence {still}")

@@ -8,12 +8,12 @@ from typing import Any
 
 import app
 import solvers
-from forecasting import forecast
+from forecasting import Forecaster
 from omegaconf import DictConfig
 
 
 def train(cfg: DictConfig) -> dict[str, Any]:
-    return forecast(cfg, app.read(cfg, solvers.burgers, "burgers.hdf5"))
+    return Forecaster(cfg, app.read(cfg, solvers.burgers, "burgers.hdf5")).train(weights={})
 
 
 if __name__ == "__main__":

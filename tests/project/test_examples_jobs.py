@@ -1,13 +1,16 @@
 """The examples for point clouds, time stepping and weather."""
 
 import importlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 from example_runs import examples, run, validation_losses, write_well  # noqa: F401
 from real_data import DATA, needs_real_data
 from tensordict import TensorDict
+from weather import era5, saved
 
 import datapipe as dp
 
@@ -79,12 +82,12 @@ def test_point_clouds_batches_real_meshes_of_different_formats_and_sizes():
     assert losses[-1] < losses[0]
 
 
-def test_channels_unpack_as_they_were_packed():
-    part = TensorDict(p=torch.randn(2, 3, 4, 5), levels=torch.randn(2, 3, 6, 4, 5))
-    channels = importlib.import_module("forecasting").Channels({k: v.shape[2:] for k, v in part.items()}, [-2, -1])
-    packed = channels.pack(part)
-    assert packed[1, 2, 3, 4].tolist() == [part["p"][1, 2, 3, 4], *part["levels"][1, 2, :, 3, 4]]
-    torch.testing.assert_close(channels.unpack(packed), part.to_dict(), rtol=0, atol=0)
+def test_a_rollout_is_fed_its_own_predictions_and_the_known_channels_of_each_step():
+    stepper = importlib.import_module("forecasting").Stepper(1, 1, 1, 1, width=2, modes=1, layers=1)
+    stepper.change = torch.nn.Linear(3, 1, bias=False)
+    stepper.change.weight.data = torch.tensor([[0.0, 1, 10]])  # The known channel now, and at the next step.
+    window, known = torch.tensor([500.0, 1]).reshape(1, 1, 1, 2), torch.tensor([2.0, 3]).reshape(1, 2, 1, 1)
+    assert stepper(window, known).flatten().tolist() == [521, 553]
 
 
 def test_time_stepping_beats_persistence_on_burgers_trajectories_it_has_not_seen():
@@ -105,7 +108,7 @@ def test_time_stepping_reports_each_field_of_the_well_in_its_own_units():
 
 
 def test_fields_that_lack_the_grid_are_refused():
-    with pytest.raises(dp.DataError, match=r"share a grid on axes \[0, 1\] of a frame \(tensor: \(8,\)\)"):
+    with pytest.raises(dp.DataError, match=r"grid has the axis 1, but a frame of .tensor. has the shape \(8,\)"):
         run("time_stepping", "generate={trajectories:5,steps:6,size:8}", "grid_axes=[0,1]")
 
 
@@ -127,3 +130,52 @@ def test_weather_beats_persistence_in_kelvin_on_the_last_fifth_of_real_data(caps
     assert scores["persistence air"] == pytest.approx(still, rel=1e-4)
     assert scores["model air"] < 0.8 * still
     assert f"persistence {still**0.5:.4g} degK" in capsys.readouterr().out
+
+
+@needs_real_data
+def test_weather_beats_persistence_on_held_out_dates_of_a_grib_file_and_writes_that_forecast():
+    eccodes = pytest.importorskip("eccodes")
+    path = DATA / "grib" / "era5-2mt-2019-03-uk.grib"
+    data = [f"reader.path={path}", "reader.time_window.step=6h", "reader.time_window.stride=6h", "reader.dates=true"]
+    split = "split.fractions={train:[2019-03-01,2019-03-25],val:[2019-03-25,null]}"
+    options = [
+        "forcings=[day_sin,day_cos,cos_zenith]",
+        TINY_FNO,
+        "learning_rate=0.03",
+        "epochs=3",
+        "forecast_starts=99",
+    ]
+    scores = run("weather", *data, split, *options)["validation"][-1]
+
+    (folder,) = Path("outputs/weather").glob("*/")
+    forecast = xr.open_dataset(folder / "forecast.zarr").t2m
+    with eccodes.FileReader(path) as messages:  # One an hour.
+        values = np.array([own.data for own in messages]).reshape(744, 33, 49)
+    coords = {"time": xr.date_range("2019-03-01", periods=744, freq="h"), "latitude": np.linspace(58, 50, 33)}
+    source = xr.DataArray(values, coords | {"longitude": np.linspace(-10, 2, 49)})
+    truth, area = (
+        source.rename(time="valid_time").sel(valid_time=forecast.valid_time),
+        np.cos(np.radians(source.latitude)),
+    )
+    for method, guess in [("model", forecast), ("persistence", source.sel(time=forecast.time))]:
+        error = float(((guess - truth) ** 2).weighted(area).mean())
+        assert scores[f"weighted {method} t2m"] == pytest.approx(error, rel=1e-4)
+    assert scores["weighted model t2m"] < 0.8 * scores["weighted persistence t2m"]
+    assert forecast.time[0] == np.datetime64("2019-03-25T18")
+    assert (folder / "forecast.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_weather_takes_levels_static_fields_rollouts_and_tiles():
+    crop = "{size:[4,4],axes:[latitude,longitude],mode:tiles}"
+    saved(era5(steps=16).transpose(..., "longitude", "latitude"), Path("era5.nc"))
+    data = [
+        "reader.path=era5.nc",
+        "reader.fields=[temperature,t2m,orography]",
+        "static=[orography]",
+        f"reader.crop={crop}",
+    ]
+    options = ["reader.time_window.inputs=1", "reader.time_window.targets=2", "channel_axis=level", "forecast_starts=1"]
+    run("weather", *data, *options, "grid_axes=[latitude,longitude]", TINY_FNO, "epochs=1")
+    forecast = xr.open_dataset(next(Path("outputs/weather").glob("*/forecast.zarr")))
+    assert {name: own.shape for name, own in forecast.items()} == {"temperature": (1, 2, 4, 8, 6), "t2m": (1, 2, 8, 6)}
+    assert abs(forecast.t2m.mean() - 280) < 30

@@ -9,6 +9,7 @@ import pytest
 import yaml
 import zarr
 from example_runs import write_well
+from grib_files import message, write_grib
 from mds_files import write_mds
 from PIL import Image
 from toys import write_hdf5
@@ -57,6 +58,12 @@ def era5_folder(_):
         weather(["t2m", "u10", "v10"], first=60 * part).to_netcdf(f"era5/{part}.nc")
 
 
+def march(_):
+    hours = range(-306 * 24, -275 * 24, 6)  # Those of March 2019, counted from 2020.
+    fields = (message(hour, "2t", 2, values=noise(4, 6) + hour % 24, typeOfLevel="heightAboveGround") for hour in hours)
+    write_grib(UK, fields)
+
+
 def active_matter(_):
     write_well("active_matter/data/train/a.hdf5", noise(5, 8, 8, 8), noise(5, 8, 8, 8, 2), scalar="concentration")
     stats = {kind: {"concentration": 0.5, "velocity": [0.5, 0.5]} for kind in ("mean", "std")}
@@ -77,7 +84,9 @@ def runs(folder):
 
 
 BURGERS = "1D_Burgers_Sols_Nu0.01.hdf5"
+UK = "era5-2mt-2019-03-uk.grib"
 WRITERS = {
+    UK: march,
     "cases/": cases,
     "cases.h5": lambda _: write_hdf5(Path("cases.h5"), {"u": noise(40, 8), "v": noise(40, 8)}),
     "runs/": lambda _: runs("runs"),
