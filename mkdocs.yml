@@ -19,6 +19,7 @@ nav:
       - tutorials/point-clouds.md
       - tutorials/time-stepping.md
       - tutorials/weather.md
+      - tutorials/downscaling.md
       - tutorials/from-physicsnemo.md
       - tutorials/from-torch.md
   - Formats:
@@ -47,6 +48,7 @@ nav:
       - guides/transforms.md
       - guides/statistics.md
       - guides/channels.md
+      - guides/predictions.md
       - guides/ragged.md
       - guides/loader.md
       - guides/storage.md
