@@ -64,6 +64,11 @@ def march(_):
     write_grib(UK, fields)
 
 
+def weather_on_levels(_):
+    data = weather(["temperature"], 8, levels=[2]).assign_coords(level=[500, 850], lat=np.linspace(-75, 75, 16))
+    data.assign(t2m=data.temperature.mean("level")).to_netcdf("weather.nc")
+
+
 def active_matter(_):
     write_well("active_matter/data/train/a.hdf5", noise(5, 8, 8, 8), noise(5, 8, 8, 8, 2), scalar="concentration")
     stats = {kind: {"concentration": 0.5, "velocity": [0.5, 0.5]} for kind in ("mean", "std")}
@@ -101,7 +106,7 @@ WRITERS = {
     "air_temperature.zarr": lambda _: weather(["air"]).to_zarr("air_temperature.zarr", consolidated=False),
     "era5/": era5_folder,
     "era5.zarr": lambda _: weather(["temperature"], levels=[3]).to_zarr("era5.zarr", consolidated=False),
-    "stats weather.nc": lambda _: pytest.importorskip("weather").era5().to_netcdf("weather.nc"),
+    "stats weather.nc": weather_on_levels,
     "captions/train": captions,
 }
 
