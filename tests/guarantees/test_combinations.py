@@ -168,6 +168,14 @@ def on_batches(known):
     return known._replace(source=dp.Dataset(known.source, transforms=Draw("host"), batch_transforms=Draw("device")))
 
 
+def packed(known):
+    """Unchanged by transforms that work in the read, and packed as the one channel of a field of the same name."""
+    steps = [dp.Normalize(["u"], means=0, stds=1), dp.FillNaN(["u"])]
+    dataset = dp.Dataset(known.source, transforms=[*steps, dp.Channels(fields=["u"], output_key="u"), Draw("host")])
+    samples = [{name: values[:, None] for name, values in sample.items()} for sample in known.samples]
+    return known._replace(source=dataset, samples=samples)
+
+
 def group_of(name):
     return "values" if name.endswith("/u") else name
 
@@ -257,6 +265,8 @@ CASES = {
     "mix-of-splits": Case(lambda s: mix(*transformed(map(split, three_formats(s, subsample=True)))), PAD),
     "mix-of-shards": Case(lambda s: mix(*transformed(two_shard_folders(s, subsample=True))), CONCAT, LANES),
     "mix-of-shards-ahead": Case(lambda s: mix(*two_shard_folders(s)), PAD, LANES, SHARD_BACKENDS),
+    "channels-crop": Case(lambda s: packed(s.windows(zarr_stores, crop="random"))),
+    "channels-apart": Case(lambda s: mix(packed(s.windows(npz_files)), packed(s.windows(zarr_stores, 1))), None, APART),
     "chunks-crop": Case(lambda s: on_batches(s.windows(zarr_stores, crop="random")), shuffle=CHUNKS),
     "chunks-split-ragged-pad": Case(lambda s: split(s.windows(zarr_stores, ragged=True)), PAD, CHUNKS),
     "chunks-mix": Case(lambda s: mix(*transformed(chunked_runs(s, crop="periodic"))), shuffle=CHUNKS),
