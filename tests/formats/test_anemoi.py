@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import zarr
 from held_stores import VARIABLES, write_anemoi
-from weather import era5
+from weather_files import era5
 
 import datapipe as dp
 from datapipe.readers import ZarrReader, open_reader
@@ -143,7 +143,7 @@ def test_variables_become_channels_and_come_back_by_name_in_physical_units(store
     ) as loader:
         batch, metadata = next(iter(loader))
     forecast = dp.to_xarray(batch["target", "x"], metadata, reader, channels=channels, normalize=normalize)
-    assert [name.removeprefix("data_") for name in channels.names] == ["z_500", "2t", "cos_zenith"]
+    assert channels.names == ["data_z_500", "data_2t", "cos_zenith"]
     assert forecast["data"].sel(variable="z_500").values[:, 0, 0].tolist() == [101, 102]
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
-from weather import era5, iso, saved
+from weather_files import era5, iso, saved
 
 import datapipe as dp
 from datapipe.arrays import MemoryArray

@@ -11,7 +11,7 @@ import zarr
 from held_stores import in_icechunk, in_memory, references
 from omegaconf import OmegaConf
 from servers import WebServer
-from weather import era5, iso, saved
+from weather_files import era5, iso, saved
 
 import datapipe as dp
 from datapipe.readers import ZarrReader, open_reader

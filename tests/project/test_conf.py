@@ -18,7 +18,7 @@ from held_stores import references, write_anemoi
 from hydra.errors import ConfigCompositionException, InstantiationException
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
-from weather import era5, saved
+from weather_files import era5, saved
 
 import datapipe as dp
 import datapipe.conf

@@ -10,7 +10,7 @@ import xarray as xr
 from example_runs import examples, run, validation_losses, write_well  # noqa: F401
 from real_data import DATA, needs_real_data
 from tensordict import TensorDict
-from weather import era5, saved
+from weather_files import era5, saved
 
 import datapipe as dp
 

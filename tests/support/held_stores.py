@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import zarr
-from weather import saved
+from weather_files import saved
 
 
 def in_memory(data, **options):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from real_data import DATA, needs_real_data
 from toys import write_hdf5
-from weather import era5, saved
+from weather_files import era5, saved
 
 import datapipe as dp
 from datapipe.cli import main

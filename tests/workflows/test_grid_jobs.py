@@ -10,8 +10,8 @@ import torch
 import xarray as xr
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
-from weather import era5 as made_up
-from weather import saved
+from weather_files import era5 as made_up
+from weather_files import saved
 
 import datapipe as dp
 from datapipe.readers import ZarrReader, open_reader

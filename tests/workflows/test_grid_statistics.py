@@ -12,7 +12,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from tensordict import TensorDict
-from weather import era5, saved
+from weather_files import era5, saved
 
 import datapipe as dp
 from datapipe.readers import XarrayReader, open_reader

@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 import zarr
 from held_stores import in_icechunk, in_memory, references
-from weather import saved
+from weather_files import saved
 
 import datapipe as dp
 from datapipe.readers import open_reader

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import zarr
 from typer.testing import CliRunner
-from weather import era5, saved
+from weather_files import era5, saved
 
 import datapipe as dp
 from datapipe.cli.commands import app

@@ -15,7 +15,7 @@ import torch
 from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from weather import era5, saved
+from weather_files import era5, saved
 
 import datapipe as dp
 from datapipe.base import devices, ranks

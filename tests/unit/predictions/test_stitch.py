@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from weather import saved
+from weather_files import saved
 
 import datapipe as dp
 from datapipe.readers import open_reader

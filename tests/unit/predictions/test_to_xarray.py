@@ -7,7 +7,7 @@ import torch
 import xarray as xr
 from example_runs import write_well
 from tensordict import TensorDict
-from weather import era5, iso, saved
+from weather_files import era5, iso, saved
 
 import datapipe as dp
 from datapipe.readers import open_reader

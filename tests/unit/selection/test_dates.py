@@ -10,7 +10,7 @@ import pytest
 import torch
 import xarray as xr
 import zarr
-from weather import era5, iso, saved
+from weather_files import era5, iso, saved
 
 import datapipe as dp
 from datapipe.readers import NetCDFFormat, open_reader

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from weather import era5, iso, saved
+from weather_files import era5, iso, saved
 
 import datapipe as dp
 from datapipe.arrays import Array, MemoryArray

@@ -5,7 +5,7 @@ import pytest
 import torch
 import xarray as xr
 from toys import frozen, write_hdf5
-from weather import era5, saved
+from weather_files import era5, saved
 
 import datapipe as dp
 from datapipe.base.field_names import flatten

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from toys import frozen, write_hdf5
-from weather import era5, saved
+from weather_files import era5, saved
 
 import datapipe as dp
 from datapipe.arrays.stored import chunked, contiguous
