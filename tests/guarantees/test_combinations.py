@@ -266,7 +266,7 @@ CASES = {
     "mix-of-shards": Case(lambda s: mix(*transformed(two_shard_folders(s, subsample=True))), CONCAT, LANES),
     "mix-of-shards-ahead": Case(lambda s: mix(*two_shard_folders(s)), PAD, LANES, SHARD_BACKENDS),
     "channels-crop": Case(lambda s: packed(s.windows(zarr_stores, crop="random"))),
-    "channels-apart": Case(lambda s: mix(packed(s.windows(npz_files)), packed(s.windows(zarr_stores, 1))), None, APART),
+    "apart-channels": Case(lambda s: mix(packed(s.windows(npz_files)), packed(s.windows(zarr_stores, 1))), None, APART),
     "chunks-crop": Case(lambda s: on_batches(s.windows(zarr_stores, crop="random")), shuffle=CHUNKS),
     "chunks-split-ragged-pad": Case(lambda s: split(s.windows(zarr_stores, ragged=True)), PAD, CHUNKS),
     "chunks-mix": Case(lambda s: mix(*transformed(chunked_runs(s, crop="periodic"))), shuffle=CHUNKS),
