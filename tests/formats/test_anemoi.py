@@ -69,7 +69,7 @@ def test_stores_with_variables_in_other_orders_are_joined_by_name_or_refused(tmp
     reader = open_reader(tmp_path, select={"variable": ["2t", "lsm"]}, **options)
     assert everything(reader)["target", "data"][2:5, 0, :, 0, 0].tolist() == [[3, 303], [0, 300], [1, 301]]
     for select in (None, {"ensemble": 0}):
-        with pytest.raises(dp.DataError, match="another order"):
+        with pytest.raises(dp.DataError, match=r"another order.*Name the variables in select"):
             open_reader(tmp_path, select=select, **options)
 
 

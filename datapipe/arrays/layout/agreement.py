@@ -157,7 +157,9 @@ class Agreement:
         refuse = (misplaced or (in_series and own.is_axis)) and self._goes_by_coordinates
         how = "in another order" if reordered else "different"
         message = f"{place}: the values of {name!r} are {how}: {_shown(values, usual)}, and in {other} "
-        self._report(name, f"{message}{_shown(usual, values)}.", refuse=refuse)
+        named = base_name(name) == "variable"
+        way_out = "Name the variables in select, which finds them in each file," if named else "Save the files alike"
+        self._report(name, f"{message}{_shown(usual, values)}.", refuse=refuse, way_out=way_out)
 
     def _check_parts(self, layout: Layout, own: Declared, places: Places) -> None:
         labels, orders, lines = self._reading.labels, dict[frozenset, str](), dict[str, str]()
