@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from datapipe.arrays.catalogued import CatalogReader
+from datapipe.arrays.layout.agreement import Agreement
 from datapipe.arrays.layout.catalog import Catalog
 from datapipe.arrays.layout.describing import schema_of
 from datapipe.arrays.layout.index import SampleIndex
@@ -17,7 +18,7 @@ from datapipe.base.batch import Part
 from datapipe.base.columns import Column, Listed, Packed
 from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import Key, check_field, names_of, within
-from datapipe.base.options import check_options, settings
+from datapipe.base.options import check_options, one_of, settings
 from datapipe.base.schema import Schema, mixed
 from datapipe.readers.shards.file import Shard, ShardFormat, carrier
 from datapipe.readers.shards.windows import behind_samples, number_windows
@@ -46,6 +47,7 @@ class TensorShardsReader(CatalogReader):
         fields: The fields or groups to load. The default is all.
         time_window: Make windows of stored samples that are trajectories. Its `axis` is an axis of such a sample.
         crop: Read only a patch of each sample.
+        on_mismatch: "error", "warn" or "ignore", where several folders disagree on dimensions or their labels.
         storage_options: For fsspec, when `path` is a URL.
         **reader_options: As for `Reader`.
     """
@@ -60,6 +62,7 @@ class TensorShardsReader(CatalogReader):
         fields: Sequence[Key] | None = None,
         time_window: TimeWindow | Mapping[str, Any] | None = None,
         crop: Crop | Mapping[str, Any] | None = None,
+        on_mismatch: str = "error",
         storage_options: Mapping[str, Any] | None = None,
         **reader_options: Any,
     ) -> None:
@@ -95,10 +98,14 @@ class TensorShardsReader(CatalogReader):
             subsampling=self._subsampling_groups,
             decode_cf=False,
             layout_is_fixed=True,
+            on_mismatch=one_of("on_mismatch", on_mismatch, ("error", "warn", "ignore")),
         )
         if reading.crop and reading.crop.mode == "tiles":
             raise DataError('Tensor shards take no crop with mode="tiles". Cut the tiles before you write the shards.')
         self._catalog = Catalog({"": self._shards}, {"": ShardFormat(self._as_stored)}, reading)
+        agreement = Agreement(reading)
+        for (folder, _), schema in zip(indexes, schemas, strict=True):
+            agreement.check_schema(schema.without(schema.keys() - dtypes.keys()), str(folder))
         rows = np.array([shard.entry["samples"] for shard in self._shards], np.int64)
         self._index = (
             SampleIndex(rows) if reading.window is None else number_windows(self._catalog, self._shards, whole)

@@ -264,7 +264,34 @@ def test_new_names_in_fields_are_not_ignored_in_silence(tmp_path):
         assert open_reader(tmp_path / "a.npz", fields={"x": "input"}).field_names == ["x"]
 
 
+def test_a_first_file_that_declares_nothing_does_not_hide_what_the_others_declare(tmp_path):
+    for number, attrs in enumerate([{}, {"units": "K"}, {"units": "degC"}]):
+        save(tmp_path / f"{number}.nc", {"u": (("time",), np.ones(2), attrs)})
+    with pytest.raises(dp.DataError, match=r"2.nc: 'u' has the units 'degC', and in .*1.nc 'K'"):
+        open_reader(tmp_path, sample_axis=0)
+
+
+@pytest.mark.parametrize(
+    "change", [{"lat": (-10.0, 0.0, 10.0)}, {"channel": ("v", "u")}, {"dims": ("channel", "lon", "lat")}]
+)
+def test_folders_of_shards_agree_as_the_files_that_they_were_made_from_must(tmp_path, change):
+    for name, own in [("a", {}), ("b", {}), ("c", change)]:
+        source = open_reader(write(tmp_path / f"{name}.nc", [0, 1], **own), fields=["t"])
+        dp.write_shards(source, tmp_path / name, num_workers=0)
+    assert len(open_reader([tmp_path / "a", tmp_path / "b"])) == 4
+    with pytest.raises(dp.DataError, match=r"/c: .*, and in .*/a .*on_mismatch"):
+        open_reader([tmp_path / "a", tmp_path / "c"])
+    assert len(open_reader([tmp_path / "a", tmp_path / "c"], on_mismatch="ignore")) == 4
+
+
 # The parts of a dict
+
+
+def test_a_flipped_latitude_is_found_under_either_of_its_names(tmp_path):
+    for name, lat in [("lat", [1, 2, 3]), ("latitude", [3, 2, 1])]:
+        save(tmp_path / f"{name}.nc", {"u": (("time", name), np.ones((2, 3)), {}), name: ((name,), lat, {})})
+    with pytest.raises(dp.DataError, match="'latitude' are in another order"):
+        open_reader({"x": tmp_path / "lat.nc", "y": tmp_path / "latitude.nc"})
 
 
 def parts(tmp_path, x, y, **changes):
@@ -337,6 +364,38 @@ def test_one_file_each_from_two_run_folders_is_no_pair(tmp_path):
         open_reader(joined)
 
 
+@pytest.mark.parametrize(
+    ("names", "patterns"),
+    [
+        (("runs/{0}/in/x.npy", "runs/{0}/out/y.npy"), ("runs/**/x.npy", "runs/**/y.npy")),
+        (("lr/{0}_lr.npy", "hr/{0}_hr.npy"), ("*/*_lr.npy", "*/*_hr.npy")),
+    ],
+)
+def test_one_wildcard_may_find_the_parts_in_folders_of_their_own(tmp_path, names, patterns):
+    joined = {key: tmp_path / pattern for key, pattern in zip("xy", patterns, strict=True)}
+    numbered(tmp_path, names[0], [1, 2, 3]), numbered(tmp_path, names[1], [1, 2, 3])
+    assert len(open_reader(joined)) == 3
+    numbered(tmp_path, names[0], [4]), numbered(tmp_path, names[1], [5])
+    with pytest.raises(dp.DataError, match=r"4.* would be paired with .*5"):
+        open_reader(joined)
+
+
+@pytest.mark.parametrize(
+    ("both", "odd"),
+    [
+        ([("2020-01-30", "20200130"), ("2020-02-02", "20200202")], ("2020-01-31", "20200201")),
+        ([("2020-01-30T06", "2020013006"), ("2020-01-30T18", "2020013018")], ("2020-01-31T00", "2020013106")),
+        ([("0", "0"), ("-2", "-2")], ("4", "-4")),
+    ],
+)
+def test_parts_pair_by_date_however_it_is_spelt_and_by_sign(tmp_path, both, odd):
+    joined = {key: numbered(tmp_path, key + "_{0}.npy", own) for key, *own in zip("xy", *both, strict=True)}
+    assert len(open_reader(joined)) == 2
+    numbered(tmp_path, "x_{0}.npy", odd[:1]), numbered(tmp_path, "y_{0}.npy", odd[1:])
+    with pytest.raises(dp.DataError, match="would be paired"):
+        open_reader(joined)
+
+
 def test_parts_that_the_user_lists_or_that_show_no_run_pair_in_order(tmp_path):
     numbered(tmp_path, "t{0}.npy", range(4))
     assert len(open_reader({"x": tmp_path / "t{0..2}.npy", "y": tmp_path / "t{1..3}.npy"})) == 3
@@ -386,6 +445,16 @@ def test_names_that_hold_times_sort_as_numbers(tmp_path, times, form):
         (["u_jan", "u_feb", "u_mar", "u_april"], None),
         (["2019-12-31", "2020-01-01", "2020-01-02"], None),
         (["20200130", "20200131", "20200201", "20200202"], None),
+        (["u_nov_2019", "u_dec_2019", "u_jan_2020", "u_feb_2020"], None),
+        (["2019_nov", "2019_dec", "2020_jan"], None),
+        (["30jan2020", "31jan2020", "01feb2020"], None),
+        (["u.2020.11", "u.2020.12", "u.2021.01"], None),
+        (["2020365", "2020366", "2021001", "2021002"], None),
+        (["200130", "200131", "200201", "200202"], None),
+        (["20200101-20200131", "20200201-20200229", "20200301-20200331"], None),
+        (["01-30-2020", "01-31-2020", "02-01-2020"], None),
+        (["20010229", "20010230", "20010301", "20010302"], None),
+        (["hist_2013", "hist_2014", "ssp_2015"], None),
         (["t0.1", "t0.25", "t0.5"], "not if their names hold decimal times"),
         (["out.1.50", "out.1.100", "out.1.150"], "not if their names hold decimal times"),
     ],
@@ -408,6 +477,13 @@ def test_other_names_keep_their_order_or_are_refused(tmp_path, names, order):
     [
         (["t0", "t10", "t30", "t40"], r"missing between .*t10.npy and .*t30.npy"),
         (["run1_t0", "run1_t1", "run2_t0", "run2_t1"], r"run2_t0.npy is joined .* another run"),
+        (["coarse_0", "coarse_1", "fine_0", "fine_1"], r"fine_0.npy is joined .* another run"),
+        (["u_initial", "u_1", "u_2"], r"u_initial.npy is joined"),
+        (["20200130", "20200131", "20200201", "20200204"], r"missing between .*20200201.npy and .*20200204.npy"),
+        (["2020-01-30", "2020-01-31", "2020-02-02"], r"missing between .*01-31.npy and .*02-02.npy"),
+        (["100000", "101000", "103000"], r"missing between .*101000.npy and .*103000.npy"),
+        (["1_t0.1", "2_t0.2", "4_t0.4"], r"missing between .*2_t0.2.npy and .*4_t0.4.npy"),
+        (["30-01-2020", "31-01-2020", "01-02-2020"], r"01-02-2020.npy comes before .*30-01-2020.npy"),
     ],
 )
 def test_names_that_show_a_broken_series_get_a_warning(tmp_path, names, message):
@@ -415,3 +491,11 @@ def test_names_that_show_a_broken_series_get_a_warning(tmp_path, names, message)
         np.save(tmp_path / f"{name}.npy", 0)
     with pytest.warns(UserWarning, match=message):
         open_reader(tmp_path, time_window=FRAMES)
+
+
+@pytest.mark.parametrize(("name", "options"), [("time", {}), ("t_sim", {"coordinate": "t_sim"})])
+def test_a_snapshot_may_have_its_time_in_an_attribute(tmp_path, name, options):
+    for number, time in enumerate([0, 1, 2, 5, 6]):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file["data"], file.attrs[name] = time, time / 10
+    assert steps(open_reader(tmp_path, time_window=FRAMES | options)) == [(0, 1), (1, 2), (5, 6)]

@@ -9,17 +9,19 @@ import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from datapipe.arrays.layout.clock import Times
 from datapipe.arrays.layout.coordinates import base_name, part_of
-from datapipe.arrays.layout.declared import Declared, Line, declared, declares_anything, grids, positions
+from datapipe.arrays.layout.declared import Declared, Line, declared, declared_by, declares_anything, grids, positions
 from datapipe.arrays.layout.naming import out_of_step
 from datapipe.arrays.layout.options import ReadOptions
 from datapipe.arrays.layout.sample import Layout
 from datapipe.base.dates import same_calendar, scale_and_origin, seconds_of
 from datapipe.base.errors import DataError, describe, listing
+from datapipe.base.schema import Schema
 
 _UNITS = [
     "k kelvin degk deg_k",
@@ -37,6 +39,8 @@ _UNITS = [
 ]
 """The spellings of some units that differ from one another. Of other units only the text can be compared."""
 _UNIT_NUMBERS = {spelling: number for number, spellings in enumerate(_UNITS) for spelling in spellings.split()}
+_SHORT_NAMES = {"latitude": "lat", "latitudes": "lat", "longitude": "lon", "longitudes": "lon"}
+T = TypeVar("T")
 Places = Mapping[str, str]
 """The files of one sample, by the part of a dict that each is."""
 
@@ -46,15 +50,14 @@ class Agreement:
 
     def __init__(self, reading: ReadOptions) -> None:
         self._reading = reading
-        self._first: tuple[Declared, Places] | None = None
-        self._grids: tuple[dict[str, Line], Places] | None = None
+        self._firsts: dict[tuple[str, str], tuple[Any, Places]] = {}
         self._shifts: dict[tuple[str, int], tuple[float, str]] = {}
         self._told: set[str] = set()
 
     def under(self, reading: ReadOptions) -> "Agreement":
         """For the same files with another window. What has been told is not told again."""
         other: Agreement = copy.copy(self)
-        other._reading, other._told = reading, set(self._told)
+        other._reading, other._told, other._firsts = reading, set(self._told), dict(self._firsts)
         return other
 
     @property
@@ -77,11 +80,9 @@ class Agreement:
         for (one, ones), (other, others) in itertools.combinations(parts.items(), 2):
             if one not in patterns and other not in patterns:
                 continue
-            found = out_of_step(ones, others)
             folders = {os.path.dirname(patterns.get(label, "")) for label in (one, other)}
-            if len(folders) == 1 and any(sign in min(folders) for sign in "*?["):
-                apart = [os.path.dirname(a) != os.path.dirname(b) for a, b in zip(ones, others, strict=True)]
-                found = (apart.index(True), True) if any(apart) else found
+            in_run_folders = len(folders) == 1 and any(sign in min(folders) for sign in "*?[")
+            found = out_of_step(ones, others, in_run_folders=in_run_folders)
             if found is not None:
                 cause = "so a file is probably missing" if found[1] else "though their numbers differ"
                 message = f"{ones[found[0]]} would be paired with {others[found[0]]}, {cause}."
@@ -99,50 +100,58 @@ class Agreement:
             self.warn("unread", f"{self._where('', places)}: it can't be compared with other files: {describe(error)}")
         if len(places) > 1:
             self._check_parts(layout, own, places)
-        if self._first is None:
-            self._first = own, places
-        else:
-            self._check_files(own, places, *self._first)
+        self._check_files(own, places)
+
+    def check_schema(self, schema: Schema, place: str) -> None:
+        """For a set of files that declares its dimensions and their labels once, as a folder of shards does."""
+        if self._reading.on_mismatch != "ignore":
+            self._check_files(declared_by(schema), {"": place})
 
     def check_grids(self, layout: Layout, places: Places) -> None:
         """The part of `check` that may take long, and so is left until the file's first sample is read."""
         if self._reading.on_mismatch != "ignore":
-            lines = grids(layout)
-            self._grids = self._grids or (lines, places)
-            self._check_lines(lines, places, *self._grids)
+            self._check_lines(grids(layout), places)
+
+    def _first(self, kind: str, name: str, value: T, places: Places) -> tuple[T, Places]:
+        """What the first file that declared this said. A file that is silent on it can't vouch for the others."""
+        return self._firsts.setdefault((kind, name), (value, places))
 
     def _where(self, name: str, places: Places) -> str:
         return places.get(part_of(name.partition(" along ")[0], self._reading.labels)) or " + ".join(places.values())
 
-    def _check_files(self, own: Declared, places: Places, first: Declared, others: Places) -> None:
-        def both(name: str, what: str, value: object, usual: object) -> str:
+    def _check_files(self, own: Declared, places: Places) -> None:
+        def both(name: str, what: str, value: object, usual: object, others: Places) -> str:
             return f"{self._where(name, places)}: {what} {value!r}, and in {self._where(name, others)} {usual!r}."
 
         for name, dims in own.dims.items():
-            if dims != (usual := first.dims.get(name, dims)) and all(dims) and all(usual):
-                message = both(name, f"{name!r} has the dimensions", dims, usual)
+            usual, others = self._first("dims", name, dims, places) if all(dims) else (dims, places)
+            if dims != usual:
+                message = both(name, f"{name!r} has the dimensions", dims, usual, others)
                 self._report("dims", message, refuse=set(dims) == set(usual), way_out="Transpose it, write it again")
         for part, calendar in own.calendars.items():
-            if not same_calendar(calendar, other := first.calendars.get(part, calendar)):
+            other, others = self._first("calendar", part, calendar, places)
+            if not same_calendar(calendar, other):
                 refuse = self._reading.is_series and self._goes_by_coordinates
-                self._report("calendar", both(part, "the calendar is", calendar, other), refuse=refuse)
+                self._report("calendar", both(part, "the calendar is", calendar, other, others), refuse=refuse)
         for (name, key), value in own.attrs.items():
-            if value != (other := first.attrs.get((name, key), value)):
+            other, others = self._first(f"@{key}", name, value, places)
+            if value != other:
                 known = {_UNIT_NUMBERS.get(text.lower()) for text in (value, other)}
-                message = both(name, f"{name!r} has the {key}", value, other)
+                message = both(name, f"{name!r} has the {key}", value, other, others)
                 if " since " in value and " since " in other:
                     alike = scale_and_origin(value, "standard") == (scale_and_origin(other, "standard") or ())
                     if alike or self._reading.is_aligned:
                         continue
                     message += " The field comes as it is stored, so leave it out of fields and pass dates=True."
                 self._report(f"{name}@{key}", message, refuse=key == "units" and len(known - {None}) == 2)
-        self._check_lines(own.lines, places, first.lines, others)
+        self._check_lines(own.lines, places)
 
-    def _check_lines(self, own: Mapping[str, Line], places: Places, first: Mapping[str, Line], others: Places) -> None:
+    def _check_lines(self, own: Mapping[str, Line], places: Places) -> None:
         for name, line in own.items():
-            if name in first:
+            first, others = self._first("line", name, line, places)
+            if first is not line:
                 where = self._where(name, places), self._where(name, others)
-                self._check_line(name, line, first[name], *where, in_series=self._reading.is_series)
+                self._check_line(name, line, first, *where, in_series=self._reading.is_series)
 
     def _check_line(self, name: str, own: Line, first: Line, place: str, other: str, *, in_series: bool) -> None:
         values, usual = _comparable(own.values), _comparable(first.values)
@@ -169,7 +178,7 @@ class Agreement:
                 message = f"{name!r} has the dimensions {dims}, and {first!r} in {self._where(first, places)}"
                 self.warn("dims", f"{self._where(name, places)}: {message} {own.dims[first]}.")
         for name, line in own.lines.items():
-            first = lines.setdefault(base_name(name), name)
+            first = lines.setdefault(_SHORT_NAMES.get(base_name(name), base_name(name)), name)
             # Each part may have channels of its own.
             named = line.values.dtype.kind == "O" and set(line.values) != set(own.lines[first].values)
             if part_of(name, labels) != part_of(first, labels) and not named:

@@ -10,7 +10,7 @@ import numpy as np
 from datapipe.arrays.layout.coordinates import MERGED, TIME_NAMES, base_name, holds_dates, named_by, nearest, part_of
 from datapipe.arrays.layout.fields import as_text
 from datapipe.arrays.layout.sample import Layout
-from datapipe.arrays.source import Array
+from datapipe.arrays.source import Array, MemoryArray
 from datapipe.base.dates import (
     EPOCH,
     calendar_name,
@@ -76,10 +76,10 @@ def read_times(array: Array, place: str) -> Times | None:
 
 def window_times(layout: Layout, window: TimeWindow, places: Mapping[str, str]) -> dict[str, Times]:
     """The times of the frames, for each part of a dict that has some."""
-    arrays, found = layout.coordinates.arrays, {}
+    arrays, found = {**_time_attributes(layout, window), **layout.coordinates.arrays}, {}
     if window.coordinate is not None:
         check_field(window.coordinate, arrays, "time coordinate")
-    for part, name in _time_coordinates(layout, window, list(places)).items():
+    for part, name in _time_coordinates(layout, arrays, window, list(places)).items():
         array, place = arrays[name], places.get(part) or " + ".join(places.values())
         # MATLAB's vectors have two axes.
         if not math.prod(array.shape) == max(array.shape, default=1) == layout.frames:
@@ -94,14 +94,26 @@ def window_times(layout: Layout, window: TimeWindow, places: Mapping[str, str]) 
     return found
 
 
-def _time_coordinates(layout: Layout, window: TimeWindow, labels: Sequence[str]) -> dict[str, str]:
+def _time_attributes(layout: Layout, window: TimeWindow) -> dict[str, Array]:
+    """A solver's snapshot often has its time in an attribute."""
+    return {
+        name: MemoryArray(np.asarray(value))
+        for name, value in (layout.source.attrs.items() if layout.is_one_frame else ())
+        if name == window.coordinate or base_name(name) in TIME_NAMES
+        if isinstance(value, int | float | np.number | np.ndarray) and np.asarray(value).dtype.kind in "iuf"
+    }
+
+
+def _time_coordinates(
+    layout: Layout, arrays: Mapping[str, Array], window: TimeWindow, labels: Sequence[str]
+) -> dict[str, str]:
     names = {} if window.coordinate is None else {part_of(window.coordinate, labels): window.coordinate}
     counts_in_stored_units = not isinstance(window.max_gap, str | None) and window.max_gap < ANY_GAP
     for name, field in layout.fields.items():
         if field.time_axis is None or (part := part_of(name, labels)) in names:
             continue
         if layout.is_one_frame:
-            found = scalar_time(layout, name)
+            found = scalar_time(layout, name) or _scalar_time_in(arrays, name)
         else:
             found = time_along(layout, name, field.time_axis, part, any_units=not counts_in_stored_units)
         if found is not None:
@@ -110,7 +122,10 @@ def _time_coordinates(layout: Layout, window: TimeWindow, labels: Sequence[str])
 
 
 def scalar_time(layout: Layout, field: str) -> str | None:
-    arrays = layout.coordinates.arrays
+    return _scalar_time_in(layout.coordinates.arrays, field)
+
+
+def _scalar_time_in(arrays: Mapping[str, Array], field: str) -> str | None:
     paths = (path for name in TIME_NAMES for path in nearest(arrays, field, name))
     return next((path for path in paths if math.prod(arrays[path].shape) == 1), None)
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from datapipe.arrays.layout.axes import Field
 from datapipe.arrays.layout.clock import Times, read_times, scalar_time, time_along
-from datapipe.arrays.layout.coordinates import base_name, holds_dates, is_time, named_by, nearest, part_of
+from datapipe.arrays.layout.coordinates import TIME_NAMES, base_name, holds_dates, is_time, named_by, nearest, part_of
 from datapipe.arrays.layout.fields import as_text
 from datapipe.arrays.layout.options import ReadOptions
 from datapipe.arrays.layout.sample import Layout
 from datapipe.arrays.source import Array
 from datapipe.base.dates import calendar_name
 from datapipe.base.field_names import within
+from datapipe.base.schema import Schema
 
 _ENDS = 2048
 """Of a longer coordinate, this many values at each end are compared."""
@@ -77,6 +78,12 @@ def declared(layout: Layout, reading: ReadOptions) -> Declared:
         if array.ndim <= 1 and holds_dates(array):
             found.calendars.setdefault(part_of(path, reading.labels), calendar_name(array.attrs.get("calendar")))
     return found
+
+
+def declared_by(schema: Schema) -> Declared:
+    labels = {dim: np.array(values) for info in schema.values() for dim, values in info.labels.items()}
+    lines = {dim: Line(values, len(values), True) for dim, values in labels.items() if dim not in (*TIME_NAMES, "t")}
+    return Declared({name: info.dims for name, info in schema.items() if info.dims}, {}, {}, lines)
 
 
 def _meanings(name: str, array: Array) -> dict[tuple[str, str], str]:
