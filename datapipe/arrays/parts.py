@@ -214,7 +214,8 @@ def _found(format: Format, claims: Any, path: Any, pattern: str | None, storage:
             raise DataError(f"{origin}: {format!r} can't open a {type(origin).__name__}. {way_out}")
     # A brace range names its files as a list does.
     listed = isinstance(path, list | tuple) or re.fullmatch(r"[^*?]*\{[^*?]*", str(path))
-    return PathPart(format, found, single, None if listed else os.path.join(str(path), pattern or "").rstrip("/"))
+    whole = os.path.join(str(path), pattern if isinstance(pattern, str) else "").rstrip("/")
+    return PathPart(format, found, single, None if listed else whole)
 
 
 def _origins(path: Any, claims: Any, pattern: str | None, storage: Any) -> tuple[list[list[Origin]], bool]:

@@ -396,6 +396,13 @@ def test_parts_pair_by_date_however_it_is_spelt_and_by_sign(tmp_path, both, odd)
         open_reader(joined)
 
 
+def test_file_pattern_may_be_a_list_for_a_reader_and_for_a_part(tmp_path):
+    for name in ("a{0}.npy", "b{0}.npy", "c{0}.npy"):
+        numbered(tmp_path, name, [1, 2])
+    assert len(open_reader(tmp_path, file_pattern=["a*", "c*"])) == 4
+    assert len(open_reader({"x": {"path": tmp_path, "file_pattern": ["a1*", "a2*"]}, "y": tmp_path / "b*"})) == 2
+
+
 def test_parts_that_the_user_lists_or_that_show_no_run_pair_in_order(tmp_path):
     numbered(tmp_path, "t{0}.npy", range(4))
     assert len(open_reader({"x": tmp_path / "t{0..2}.npy", "y": tmp_path / "t{1..3}.npy"})) == 3
