@@ -29,6 +29,7 @@ class FieldInfo:
         indexes: For connectivity, the field whose rows the values count.
         sizes: For flat connectivity, the field that gives each cell's number of corners.
         calendar: For dates, which are seconds since 1970-01-01, their CF calendar.
+        normalized: Whether `Normalize` has scaled the values, so that they are no longer in their stored units.
     """
 
     dtype: torch.dtype | None = None
@@ -43,6 +44,7 @@ class FieldInfo:
     indexes: str | None = None
     sizes: str | None = None
     calendar: str | None = None
+    normalized: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.dims, str) or not all(isinstance(dim, str | None) for dim in self.dims):
@@ -63,6 +65,7 @@ class FieldInfo:
             name: value
             for name, value in vars(self).items()
             if value not in (None, {}) and (name != "dims" or any(value)) and (name != "mask_axis" or self.mask)
+            if value is not False
         }
         return f"FieldInfo({', '.join(f'{name}={value!r:.80}' for name, value in shown.items())})"
 
@@ -267,7 +270,7 @@ def _agreed(infos: list[FieldInfo]) -> FieldInfo:
     # What one member knows of a mask or of indices holds for the batch: the others just did not say.
     known: dict[str, Any] = {
         key: next((getattr(info, key) for info in infos if getattr(info, key)), getattr(infos[0], key))
-        for key in ("mask", "mask_axis", "indexes", "sizes")
+        for key in ("mask", "mask_axis", "indexes", "sizes", "normalized")
     }
     if len(masks := dict.fromkeys(info.mask for info in infos if info.mask)) > 1:
         known["mask"] = " or ".join(masks)  # No field has this name, so whatever needs the mask says so.

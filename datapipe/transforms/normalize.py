@@ -97,7 +97,8 @@ class Normalize(FieldTransform):
         return schema if info is not None and info.origin is not None and info.part is None else ()
 
     def output_schema(self, schema: Schema) -> Schema:
-        for name, info in self._declared(schema, self.input_keys).items():
+        scaled = self._declared(schema, self.input_keys)
+        for name, info in scaled.items():
             if not schema.complete and not (name in schema and self._scalings.keys() & {name, short_name(name)}):
                 continue
             scaling = self._scaling(name, self._other_fields(schema, name))
@@ -113,7 +114,7 @@ class Normalize(FieldTransform):
                 continue
             for key in (name, short_name(name)):
                 self._placements[key] = placement if self._placements.get(key, placement) == placement else None
-        return schema
+        return schema.with_fields({name: schema[name].replace(normalized=True) for name in scaled if name in schema})
 
     def _placed(self, scaling: Scaling, schema: Schema, name: str) -> Placement:
         try:

@@ -60,7 +60,13 @@ def _found(schema: Schema, given: Given, role: str, usual: tuple[str, ...]) -> C
             f"Fields: {listing(schema)}."
         )
     if fields:
-        return Coordinate(infos[0], next(iter(fields.values())))
+        sources = next(iter(fields.values()))
+        if any(schema[name].normalized for name in sources.values()):
+            raise DataError(
+                f"the {role} {found[0]!r} has been normalized, and is no longer in degrees. Give Normalize the fields "
+                "to scale by name, without the coordinates, or put Forcings before it."
+            )
+        return Coordinate(infos[0], sources)
     ((dim, values),) = labels
     checked = degrees(values, f"the {role}s along {dim!r}", 90 if role == "latitude" else np.inf)
     return Coordinate(FieldInfo(dims=(dim,), shape=(len(values),), labels={dim: values}), {}, checked)

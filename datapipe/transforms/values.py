@@ -98,7 +98,8 @@ class FillNaN(FieldTransform):
             if schema.complete and info.dtype is not None:
                 self._check(name, info, schema)
             if self.mask_key and name in schema:
-                schema = derived(schema, f"{self.mask_key}/{name}", info.replace(dtype=torch.bool, origin=None), name)
+                mask = info.replace(dtype=torch.bool, origin=None, normalized=False)
+                schema = derived(schema, f"{self.mask_key}/{name}", mask, name)
         return schema
 
     def _apply(self, table: Table) -> None:

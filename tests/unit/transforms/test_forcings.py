@@ -199,3 +199,24 @@ def test_a_regional_grid_ends_half_a_cell_out_so_its_weights_are_cosines(latitud
 def test_weights_are_refused_for_what_are_no_rows_of_a_grid(latitudes):
     with pytest.raises(dp.DataError, match="latitude_weights"):
         dp.latitude_weights(latitudes)
+
+
+@pytest.mark.parametrize("kind", ["regular", "curvilinear", "moving"])
+@pytest.mark.parametrize("stage", ["transforms", "batch_transforms"])
+def test_coordinates_that_were_normalized_are_refused_and_forcings_may_come_first(tmp_path, kind, stage):
+    reader = open_reader(saved(on_grid(kind), tmp_path / "a.nc"), dates=True, time_window=WINDOW)
+    stats = dp.compute_stats(reader)
+    normalize, forcings = dp.Normalize(list(stats), stats=stats), dp.Forcings(names=["cos_zenith"])
+    stages = {"transforms": [normalize], "batch_transforms": []}
+    stages[stage].append(forcings)
+    with pytest.raises(dp.DataError, match=r"the latitude 'latitude' has been normalized.*put Forcings before it"):
+        batch_of(reader, **stages)
+    found, plain = (batch_of(reader, transforms=steps) for steps in ([forcings, normalize], [forcings]))
+    assert torch.equal(found["target", "cos_zenith"], plain["target", "cos_zenith"])
+
+
+def test_shards_remember_that_their_coordinates_were_normalized(tmp_path):
+    reader = open_reader(saved(on_grid("curvilinear"), tmp_path / "a.nc"), dates=True, time_window=WINDOW)
+    dp.write_shards(dp.Dataset(reader, transforms=dp.Normalize(["longitude"], 180, 100)), tmp_path / "shards")
+    with pytest.raises(dp.DataError, match="the longitude 'longitude' has been normalized"):
+        dp.Forcings(open_reader(tmp_path / "shards"), ["day_sin"])
