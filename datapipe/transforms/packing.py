@@ -47,7 +47,7 @@ class Member:
     def names(self) -> list[str]:
         axes = zip(self.order, self.shape, strict=False)
         labels = [self.info.labels.get(self.info.dims[axis] or "") or range(length) for axis, length in axes]
-        return ["_".join([self.name, *map(_label, own)]) for own in itertools.product(*labels)]
+        return ["_".join([self.name, *own]) for own in itertools.product(*map(_words, labels))]
 
     def source(self, part: str | None) -> str:
         return self.sources.get(part) or self.sources[None]
@@ -78,13 +78,16 @@ class Member:
         return Place(tuple(lengths[axis] for axis in back), tuple(strides[axis] for axis in back), offset)
 
 
-def _label(value: Any) -> str:
-    """500.0 is "500", and float32's 0.1 is "0.1"."""
-    if not isinstance(value, float):
-        return str(value)
-    with np.errstate(over="ignore"):
-        narrow = np.float32(value)
-    return np.format_float_positional(narrow if float(narrow) == value else value, trim="-")
+def _words(labels: Sequence[Any]) -> list[str]:
+    """Fractions have float32's digits where those tell them apart, so 500.0 and 500.00000001 are both "500"."""
+
+    def word(value: Any, kind: type[np.floating]) -> str:
+        if not isinstance(value, float):
+            return str(value)
+        return np.format_float_positional(kind(value) if abs(value) < 2**24 else value, trim="-")
+
+    short = [word(value, np.float32) for value in labels]
+    return short if len(set(short)) == len(set(labels)) else [word(value, np.float64) for value in labels]
 
 
 class Packing(NamedTuple):
@@ -160,7 +163,10 @@ def _found(schema: Schema, keys: Sequence[str], role: str, optional: bool = Fals
     for key in keys:
         names = [name for name in schema if within(short[name], key) or within(name, key)]
         if not names and not optional:
-            raise DataError(f"{role} {key!r} is not a field. {choices(key, set(short.values()), 'Fields')}")
+            way_out = f" Put a Forcings that makes {key!r} first." if key in FORCINGS else ""
+            raise DataError(f"{role} {key!r} is not a field. {choices(key, set(short.values()), 'Fields')}{way_out}")
+        # A group may hold dates and coordinates that nobody asked for, since `dates=True` loads them.
+        names = [name for name in names if not (schema[name].calendar or is_coordinate(name, schema[name]))] or names
         for name, sources in (_by_frame(schema, names) or {key: {}}).items():
             found[name] = found.get(name, {}) | sources
     return found

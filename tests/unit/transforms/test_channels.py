@@ -349,3 +349,37 @@ def test_the_digest_follows_the_options_and_not_the_readers_object(store, reader
     assert digest(dp.Channels(reader, STATE)) == digest(dp.Channels(opened(store), STATE))
     assert digest(dp.Channels(fields=STATE)) != digest(dp.Channels(fields=STATE[::-1]))
     assert digest(dp.Forcings(names=["day_sin"])) != digest(dp.Forcings(names=["day_sin"], longitude="lon"))
+
+
+@pytest.mark.parametrize("curved", [False, True])
+def test_a_group_leaves_out_the_coordinates_that_dates_bring_along(tmp_path, curved):
+    data = DATA[["t2m"]]
+    if curved:
+        north, east = (own.values.astype("f4") for own in xr.broadcast(data.latitude, data.longitude))
+        data = data.drop_vars(GRID).rename(latitude="y", longitude="x")
+        data = data.assign_coords(latitude=(("y", "x"), north), longitude=(("y", "x"), east))
+    crop = dp.Crop((4, 4), axes=data.t2m.dims[1:])
+    reader = open_reader({"hi": saved(data, tmp_path / "a.nc")}, fields=["hi/t2m"], align="time", dates=True, crop=crop)
+    channels = dp.Channels(reader, ["hi"])
+    batch = first_batch(reader, transforms=channels)
+    assert channels.names == ["hi/t2m"] and batch["x"].shape == (3, 1, 4, 4) and "hi/latitude" in flatten(batch)
+    assert dp.Channels(reader, ["hi"], extra=["hi/latitude"]).names == ["hi/t2m", "hi/latitude"]
+
+
+@pytest.mark.parametrize(
+    ("levels", "words"),
+    [
+        ([100000.00000001, 92500.0, 100.00000001], ["100000", "92500", "100"]),
+        ([0.1, float(np.float32(0.2)), 123456789.0], ["0.1", "0.2", "123456789"]),
+        ([1.0, 1.00000001, 2.0], ["1", "1.00000001", "2"]),
+    ],
+)
+def test_names_leave_out_the_rounding_of_levels_unless_it_tells_them_apart(levels, words):
+    data = DATA[["temperature"]].isel(level=[0, 1, 2]).assign_coords(level=levels)
+    reader = open_reader(data, sample_axis="time")
+    assert dp.Channels(reader, grid=GRID).names == [f"temperature_{word}" for word in words]
+
+
+def test_a_forcing_that_was_not_made_yet_says_what_makes_it(reader):
+    with pytest.raises(dp.DataError, match="Put a Forcings that makes 'day_sin' first"):
+        dp.Dataset(reader, transforms=[dp.Channels(reader, STATE, extra=["day_sin"]), dp.Forcings(reader, ["day_sin"])])
