@@ -11,8 +11,10 @@ from datapipe.arrays.layout.sample import Layout
 from datapipe.base.earth import LATITUDES, LONGITUDES
 from datapipe.base.errors import DataError, choices, listing
 from datapipe.base.field_names import flatten, name_of, short_name, within
+from datapipe.base.schema import Schema
 from datapipe.predictions.samples import Samples
 from datapipe.transforms.channels import Channels
+from datapipe.transforms.grid_axes import same_coordinate
 
 BARE = ""
 """The name of a tensor that came without one."""
@@ -33,9 +35,23 @@ def tensors_of(prediction: Any, samples: Samples, channels: Channels | None) -> 
     key = channels.output_key
     if (packed := next((tensors[name] for name in (BARE, f"target/{key}", key) if name in tensors), None)) is None:
         raise DataError(f"The prediction has no {key!r}, which is the channels' output_key. It has {listing(tensors)}.")
+    _check_entries(channels, samples.reader.schema)
     unpacked = flatten(channels.unpack(packed))
     fields, dates = {name: unpacked[name] for name in channels.fields}, tensors.get("target/date", tensors.get("date"))
     return fields if dates is None else fields | {"date": dates}
+
+
+def _check_entries(channels: Channels, stored: Schema) -> None:
+    """The result takes its levels from the reader, so they must be the ones that were packed."""
+    packed = channels.schema
+    for name in channels.fields:
+        field = next((stored[own] for own in (name, f"target/{name}", f"input/{name}") if own in stored), None)
+        for dim, ours in packed[name].labels.items():
+            if field and (theirs := field.labels.get(dim)) and not same_coordinate(ours, theirs):
+                raise DataError(
+                    f"The channels have {name!r} at {dim} {listing(ours, 8)}, and the reader at {listing(theirs, 8)}. "
+                    "Pass the reader that was loaded, and choose the entries with its select, not with a transform."
+                )
 
 
 def called(name: str) -> str:

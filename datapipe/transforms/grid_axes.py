@@ -110,7 +110,7 @@ class Grid(NamedTuple):
             if None not in (length, shape[axis]) and length != shape[axis]:
                 found = f"{self.name}: {self.info.shape}, {name}: {shape}"
                 raise DataError(f"the fields' grids differ in size ({found}). Give each grid a Channels of its own.")
-            if ours and theirs and not _same_coordinate(ours, theirs):
+            if ours and theirs and not same_coordinate(ours, theirs):
                 raise DataError(
                     f"{self.name!r} has {dim} {listing(ours, 4)}, and {name!r} has {listing(theirs, 4)}. Nothing is "
                     "regridded: select the same values from both, or give each grid a Channels of its own."
@@ -136,7 +136,7 @@ class Grid(NamedTuple):
         )
 
 
-def _same_coordinate(ours: Sequence[object], theirs: Sequence[object]) -> bool:
+def same_coordinate(ours: Sequence[object], theirs: Sequence[object]) -> bool:
     """One may have been stored in float32, and the other in float64."""
     return all(
         a == b or (isinstance(a, float | int) and isinstance(b, float | int) and abs(a - b) <= 1e-6 * max(1, abs(a)))

@@ -369,3 +369,14 @@ def test_a_field_in_a_group_keeps_the_groups_name_unless_like_gives_it(tmp_path)
     reader = open_reader(tmp_path / "u.h5")
     assert list(dp.to_xarray(*reader[0], reader)) == ["t_hybrid", "t_surface"]
     assert list(dp.to_xarray(*reader[0], reader, like="t")) == ["hybrid", "surface"]
+
+
+@pytest.mark.parametrize("window", [WINDOW, None])
+def test_channels_of_other_levels_than_the_readers_are_refused(path, window):
+    loaded, other = (
+        open_reader(path, fields=STATE, select={"level": levels}, time_window=window)
+        for levels in ([500, 850], [850, 500])
+    )
+    channels = dp.Channels(loaded)
+    with pytest.raises(dp.DataError, match="'temperature' at level 500, 850, and the reader at 850, 500"):
+        dp.to_xarray(*first(loaded, 2, channels), other, channels=channels)
