@@ -1,7 +1,7 @@
 """From a spec's sections to its statistics and loaders."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -49,6 +49,7 @@ class Loaders:
 
     Attributes:
         channels: The last `Channels` among the transforms that all splits share, for `to_xarray`.
+        readers: By split, the reader of the source's own files, for `to_xarray`. A loader may read shards instead.
     """
 
     train: DataLoader
@@ -57,6 +58,7 @@ class Loaders:
     normalize: Normalize | None
     stats: Stats | None
     channels: Channels | None = None
+    readers: dict[str, Any] = field(default_factory=dict)
 
     def close(self) -> None:
         for loader in (self.train, self.val, self.test):
@@ -101,6 +103,7 @@ class Splits:
         from_all_ranks(open_all, self.sharing)
         work = Work(sources.seed, loader.num_workers, self.sharing)
         self.stats = statistics(opened["train"], normalize, materialize.path, work) if normalize.input_keys else None
+        self._readers = {name: source.reader for name, source in loaded.items()}
         self._parts = {name: (source.reader, source.transforms) for name, source in loaded.items()}
         if materialize.path is not None:
             self._parts = {name: materialized(name, source, materialize, work) for name, source in loaded.items()}
@@ -176,4 +179,4 @@ class Splits:
         val, test = (self.loader(name, batch_size) if name in self else None for name in SPLITS[1:])
         shared = [item for name in TRANSFORM_LISTS if not name.startswith("train_") for item in self._transforms[name]]
         channels = next((item for item in reversed(shared) if isinstance(item, Channels)), None)
-        return Loaders(self.loader("train", batch_size), val, test, self.normalize, self.stats, channels)
+        return Loaders(self.loader("train", batch_size), val, test, self.normalize, self.stats, channels, self._readers)

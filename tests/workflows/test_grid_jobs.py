@@ -169,6 +169,18 @@ def test_a_perfect_forecast_comes_back_as_the_archive(archive, job):
         assert forecast[name].attrs["units"] == wanted[name].attrs["units"]
 
 
+def test_a_forecast_from_a_specs_shards_comes_back_through_its_readers(archive, tmp_path):
+    spec = instantiate(OmegaConf.create(FORECASTING).spec)
+    spec.materialize.path, spec.windows = str(tmp_path), {"test": {"targets": 2, "lead": "12h"}}
+    with spec.build() as data:
+        batch, metadata = next(iter(data.test))
+        back = {"channels": data.channels, "normalize": data.normalize}
+        forecast = dp.to_xarray(batch["target", "x"], metadata, data.readers["test"], **back)
+    assert data.test.backend == "shards" and (forecast.prediction_timedelta / HOURS).values.tolist() == [12, 18]
+    wanted = archive[1].t2m.rename(time="valid_time").sel(valid_time=forecast.valid_time)
+    np.testing.assert_allclose(forecast.t2m, wanted, rtol=1e-5)
+
+
 @pytest.mark.parametrize("job", [downscaling, downscaling_by_config])
 def test_downscaling_patches_equal_xarrays(archive, job):
     coarse, fine = xr.align(archive[1], archive[2], exclude=["level"])
