@@ -161,7 +161,7 @@ def test_a_message_that_has_lost_its_start_or_its_end_is_not_passed_over(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("data", "error"), [(b"", "no message"), (gzip.compress(bytes(9)), "gunzip"), (b"<html>", "a web page")]
+    ("data", "error"), [(b"", "no message"), (gzip.compress(bytes(9), mtime=0), "gunzip"), (b"<html>", "a web page")]
 )
 def test_a_file_that_is_no_grib_is_named_for_what_it_is(tmp_path, data, error):
     with pytest.raises(dp.DataError, match=error):
