@@ -12,7 +12,7 @@ from datapipe.base.errors import DataError
 from datapipe.base.options import integer, plain
 from datapipe.base.ranks import joined_ranks, resolve_rank
 from datapipe.loader.options import LoaderOptions, check_option_names
-from datapipe.loader.orders import members_kept_apart, warn_of_waste
+from datapipe.loader.orders import members_kept_apart, steps_share_chunks, warn_of_waste, with_outlooks
 from datapipe.loader.position import Position
 from datapipe.loader.trainers import LoaderSampler, TrainerEpochs
 from datapipe.pipeline.composition import split_records
@@ -126,8 +126,10 @@ class DataLoader(GivesBatches):
         )
         backend = choose_backend(options.backend, reader)
         plan: Plan
+        self._keeps_chunks = False
         if isinstance(reader, Reader):
             plan = _indexed_plan(reader, self._member_sizes, batching, options, backend)
+            self._keeps_chunks = steps_share_chunks(reader, plan)
         else:
             plan = StreamPlan(batching, reader.shuffle_buffer, bool(options.shuffle), self._workers.count)
         backend.open(self._job, self._workers, plan)
@@ -213,7 +215,8 @@ class DataLoader(GivesBatches):
             return
         self._job.budget.govern_caches()
         open_ended = isinstance(plan, StreamPlan) and plan.batching.steps_per_epoch is None
-        run = self._run = self._device_stage.deliver(self.backend.run(plan.tasks(start)), find_last=open_ended)
+        tasks = with_outlooks(plan.tasks(start)) if self._keeps_chunks else plan.tasks(start)
+        run = self._run = self._device_stage.deliver(self.backend.run(tasks), find_last=open_ended)
         loaded = None
         try:
             for loaded, done in run:
@@ -238,6 +241,7 @@ class DataLoader(GivesBatches):
         run, self._run = self._run, None
         if run is not None:
             run.close()
+            self._job.drop_chunks()
 
     def close(self) -> None:
         """Stop the workers and release the files. The loader can be used again, and keeps its position."""

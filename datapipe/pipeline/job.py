@@ -158,6 +158,11 @@ class Job:
         labels, origins = map(self.reader._label_of, indices), dict.fromkeys(map(self.reader._origin_of, indices))
         return f"sample{'s' * (len(indices) > 1)} {listing(labels, 8)} from {listing(origins, 4)}"
 
+    def drop_chunks(self) -> None:
+        """Let go of those that were kept for an iteration."""
+        if isinstance(read := self.stages[0], Read):
+            read.keeper.release()
+
     def release(self) -> None:
         for stage in self.stages:
             stage.release()

@@ -1,4 +1,4 @@
-"""For a shuffle by chunk: keeps the decoded chunks of the windows in use, and decodes the next ones ahead of need."""
+"""Keeps the decoded chunks that the steps in hand share, and decodes those of the next ones ahead of need."""
 
 import contextlib
 import functools
@@ -7,23 +7,20 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from datapipe.arrays.stored.kept import KEPT, Cell, ChunkNeeds, Decodable, KeptChunks
 from datapipe.base.budget import cache_bytes
 from datapipe.base.locks import ForkSafeLock
 from datapipe.base.rng import BatchKeys
 from datapipe.pipeline.fetching import Fetcher
-from datapipe.plan.outlook import Outlook, Window
+from datapipe.plan.outlook import Outlook, Stretch, Window
 from datapipe.storage.handles import DECODED
 from datapipe.storage.waiting import Background
 
 _GRACE_SECONDS = 2.0
 _WAITING_THREADS = 8
-_SAMPLES_AT_ONCE = 1 << 16
 
 Chunk = tuple[Decodable, Cell]
 
@@ -42,21 +39,34 @@ class ChunkKeeper:
         self._fetcher, self._thread_safe = fetcher, thread_safe
         self._lock, self._warned = ForkSafeLock(), False
         self._run: _Run | None = None
+        self._home, self._ended = os.getpid(), -1
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_run": None}
+        return self.__dict__ | {"_run": None, "_ended": -1}
 
     @contextlib.contextmanager
     def serving(self, outlook: Outlook, keys: BatchKeys) -> Iterator[None]:
         """Let the reads of the with-block find the chunks."""
+        if outlook.in_turn and os.getpid() != self._home:
+            # The coming steps are mostly other workers', so a worker process keeps only what it has used.
+            outlook = outlook._replace(now=[Stretch([keys], outlook.step)], later=[])
+        token = KEPT.set(self._kept_for(outlook, keys))
+        try:
+            yield
+        finally:
+            KEPT.reset(token)
+
+    def _kept_for(self, outlook: Outlook, keys: BatchKeys) -> KeptChunks | None:
         with self._lock:
-            if self._run is None or (self._run.number, self._run.pid) != (outlook.run, os.getpid()):
+            if outlook.run <= self._ended:
+                return None  # A task that was left behind must not take the place of a newer iteration's chunks.
+            if (run := self._run) is None or (run.number, run.pid) != (outlook.run, os.getpid()):
                 self.release(grace=0)
                 threads = self.threads * self._thread_safe
                 width = max(threads, _WAITING_THREADS) if threads and self._fetcher.storage_waits else threads
-                self._run = _Run(self._fetcher, outlook.run, width, self.lag)
-            run = self._run
-            if (lacking := run.advance(outlook, keys)) and not self._warned:
+                run = _Run(self._fetcher, outlook.run, width, self.lag)
+                self._run, self._ended = run, outlook.run - 1
+            if (lacking := run.advance(outlook, keys)) and not (self._warned or outlook.in_turn):
                 self._warned = True
                 warnings.warn(
                     f"The chunks of one window take {(run.kept.nbytes + lacking) / 1e6:,.1f} MB, and this process has "
@@ -64,16 +74,21 @@ class ChunkKeeper:
                     "memory_budget, or put fewer chunks in a window of WindowShuffle.",
                     stacklevel=1,
                 )
-        token = KEPT.set(run.kept)
-        try:
-            yield
-        finally:
-            KEPT.reset(token)
+            return run.kept
 
     def release(self, grace: float = _GRACE_SECONDS) -> None:
         run, self._run = self._run, None
         if run is not None and run.pid == os.getpid():
+            self._ended = run.number
             run.stop(grace)
+
+
+def chunks_of(fetcher: Fetcher, batches: Iterable[BatchKeys]) -> list[Chunk]:
+    """Those that are worth keeping, each once."""
+    needs = ChunkNeeds(0)
+    for keys in batches:
+        fetcher.add_needs(keys, needs)
+    return list(dict.fromkeys((array, cell) for array, cells in needs.chunks for cell in cells))
 
 
 def _room() -> int:
@@ -84,7 +99,7 @@ def _room() -> int:
 class _Run:
     def __init__(self, fetcher: Fetcher, number: int, threads: int, lag: int) -> None:
         self.number, self.pid, self.kept = number, os.getpid(), KeptChunks()
-        self._fetcher, self._lag = fetcher, lag
+        self._fetcher, self._threads, self._lag = fetcher, threads, lag
         self._background = Background(threads) if threads else None
         self._busy: set[threading.Lock] = set()
         self._untils: dict[tuple[int, int], int] = {}
@@ -98,7 +113,7 @@ class _Run:
         for name, window in windows.items():
             if name not in self._untils:
                 self._untils[name] = window.until
-                chunks = self._chunks(window, keys)
+                chunks = chunks_of(self._fetcher, window.keys(keys.seed, keys.epoch))
                 self._waiting[name] = [chunk for chunk in chunks if not self.kept.extend(*chunk, window.until)]
         if min(self._untils.values(), default=math.inf) < outlook.step - self._lag:
             self._drop_before(outlook.step - self._lag)
@@ -115,21 +130,12 @@ class _Run:
             self._admit(window)
         return 0
 
-    def _chunks(self, window: Window, keys: BatchKeys) -> list[Chunk]:
-        """The blocks' own chunks come first, since those that only a few samples reach into are the least missed."""
-        needs, middles = ChunkNeeds(0), np.array([block[len(block) // 2] for block in window.samples])
-        every = np.concatenate([np.arange(block.start, block.stop) for block in window.samples])
-        for indices in (middles, *np.split(every, range(_SAMPLES_AT_ONCE, len(every), _SAMPLES_AT_ONCE))):
-            own = BatchKeys(keys.seed, keys.epoch, indices, np.full_like(indices, window.occurrence))
-            self._fetcher.add_needs(own, needs)
-        return list(dict.fromkeys((array, cell) for array, cells in needs.chunks for cell in cells))
-
     def _drop_before(self, step: int) -> None:
         self.kept.drop_before(step)
         self._untils = {name: until for name, until in self._untils.items() if until >= step}
         self._waiting = {name: chunks for name, chunks in self._waiting.items() if name in self._untils}
 
-    def _admit(self, window: Window) -> bool:
+    def _admit(self, window: Window | Stretch) -> bool:
         """Keep as many of its chunks as fit, and have them decoded. True if that is all of them."""
         room, left, admitted = _room(), [], dict[Decodable, list[Cell]]()
         for array, cell in self._waiting.pop(window.name, ()):
@@ -144,8 +150,10 @@ class _Run:
             self._waiting[window.name] = left
         if self._background is not None:
             for array, cells in admitted.items():
-                for first in range(0, len(cells), array.chunks_at_once):
-                    self._background.add(functools.partial(self._decode, array, cells[first:][: array.chunks_at_once]))
+                # Readers wait for the chunks that a thread has taken on, so no thread takes more than its share.
+                count = min(array.chunks_at_once, -(-len(cells) // self._threads))
+                for first in range(0, len(cells), count):
+                    self._background.add(functools.partial(self._decode, array, cells[first : first + count]))
         return not left
 
     def _decode(self, array: Decodable, cells: Sequence[Cell]) -> None:

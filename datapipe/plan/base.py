@@ -38,7 +38,7 @@ class Task(NamedTuple):
     used: Sequence[UsedSamples | None] = ()
     """For each sample, the ones that its substitute may come from. None, or no entries, stands for all."""
     outlook: Outlook | None = None
-    """In a shuffle by chunk, the samples whose chunks are worth keeping."""
+    """The samples whose chunks are worth keeping."""
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
-"""What the tasks of a shuffle by chunk tell their worker of the samples to come."""
+"""What tasks tell their worker of the samples to come, so that it can keep the chunks which they share."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from datapipe.base.rng import BatchKeys
 from datapipe.plan.blocks import Windows
 
 _RUNS = itertools.count()
+_SAMPLES_AT_ONCE = 1 << 16
+_STRETCH = 8
 
 
 class Window(NamedTuple):
@@ -19,16 +22,54 @@ class Window(NamedTuple):
     until: int
     """Its last step."""
 
+    def keys(self, seed: int, epoch: int) -> Iterator[BatchKeys]:
+        """The blocks' middles come first, since chunks that only a few samples reach into are the least missed."""
+        middles = np.array([block[len(block) // 2] for block in self.samples])
+        every = np.concatenate([np.arange(block.start, block.stop) for block in self.samples])
+        for indices in (middles, *np.split(every, range(_SAMPLES_AT_ONCE, len(every), _SAMPLES_AT_ONCE))):
+            yield BatchKeys(seed, epoch, indices, np.full_like(indices, self.occurrence))
+
+
+class Stretch(NamedTuple):
+    """A few of a rank's steps in a row. It stands for a window where samples come in their stored order."""
+
+    batches: list[BatchKeys]
+    until: int
+
+    @property
+    def name(self) -> tuple[int, int]:
+        return 0, self.until
+
+    def keys(self, seed: int, epoch: int) -> Iterator[BatchKeys]:
+        indices = np.concatenate([keys.indices for keys in self.batches])
+        yield BatchKeys(seed, epoch, indices, np.concatenate([keys.occurrences for keys in self.batches]))
+
 
 class Outlook(NamedTuple):
     """Steps count from the start of the `run`, which is one iteration of one loader."""
 
     run: int
     step: int
-    now: list[Window]
+    now: Sequence[Window | Stretch]
     """Those that the task's samples are from."""
-    later: list[Window]
+    later: Sequence[Window | Stretch]
     """Those that follow them in this run."""
+
+    @property
+    def in_turn(self) -> bool:
+        return any(isinstance(window, Stretch) for window in self.now)
+
+
+def outlooks_in_turn(batches: Iterator[BatchKeys]) -> Iterator[Outlook]:
+    """One for each of the batches of a run that is not shuffled."""
+    run, step = next(_RUNS), 0
+    now = list(itertools.islice(batches, _STRETCH))
+    while now:
+        later = list(itertools.islice(batches, _STRETCH))
+        end = step + len(now)
+        own, following = [Stretch(now, end - 1)], [Stretch(later, end + len(later) - 1)] if later else []
+        yield from (Outlook(run, number, own, following) for number in range(step, end))
+        now, step = later, end
 
 
 class Outlooks:

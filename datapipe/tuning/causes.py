@@ -19,7 +19,9 @@ def causes_of(loader: DataLoader, best: Trial) -> dict[str, str]:
 
 def _chunks(loader: DataLoader) -> str | None:
     reader, plan = loader.dataset.reader, loader._current_plan()
-    if not isinstance(reader, Reader) or (first := next(iter(plan.tasks(plan.start(0))))).outlook is not None:
+    if not isinstance(reader, Reader) or loader._keeps_chunks:
+        return None
+    if (first := next(iter(plan.tasks(plan.start(0))))).outlook is not None:
         return None
     needed, touched, shapes = Counter[str](), Counter[str](), {}
     for waste in reader._chunk_waste(first.keys):

@@ -173,6 +173,8 @@ class _DirectChunks(ChunkedArray):
         # A writer may leave the chunks that overhang these axes unfiltered, and no filter mask says so.
         filtered = self._filtered = self._codec != Codec()
         self._uneven = [axis for axis, chunk in enumerate(self.chunks) if filtered and self.shape[axis] % chunk]
+        # The others are copied from a map of the file, with nothing to decode.
+        self._worth_keeping = filtered or not self._listable or file.blob.location.remote
 
     def _listed(self) -> np.ndarray:
         """The offset, size and filter mask of every chunk. An unwritten one has size 0."""

@@ -1,4 +1,4 @@
-"""`WindowShuffle(by="chunk")`. Work is counted in decoded chunks, and every value is the number of its time step."""
+"""Kept chunks, shuffled and not. Work is counted in decoded chunks, and every value is the number of its time step."""
 
 import itertools
 import json
@@ -6,6 +6,7 @@ import os
 import pickle
 import threading
 import warnings
+import weakref
 from collections import Counter
 
 import h5py
@@ -21,8 +22,9 @@ from toys import Counting, run, write_hdf5
 
 import datapipe as dp
 from datapipe.arrays.stored.chunked import ChunkedArray
-from datapipe.arrays.stored.kept import KeptChunks
+from datapipe.arrays.stored.kept import KEPT, KeptChunks
 from datapipe.base.runs import ChunkBlocks
+from datapipe.pipeline.keeping import ChunkKeeper
 from datapipe.plan.order import Extent
 from datapipe.readers import open_reader
 
@@ -374,3 +376,79 @@ def test_a_shuffle_that_decodes_over_ten_times_what_it_keeps_gets_a_warning(fold
         warnings.simplefilter("error")
         for source, shuffle in quiet:
             dp.DataLoader(source, shuffle=shuffle)
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("source", SOURCES)
+def test_without_a_shuffle_each_chunk_is_decoded_once(folder, decodes, source, workers):
+    with dp.DataLoader(SOURCES[source](folder), 7, num_workers=workers) as loader:
+        assert starts(loader) == list(range(STEPS - 2)) and len(decodes()) == CHUNKS
+
+
+def test_unshuffled_ranks_members_and_resumed_epochs_decode_each_chunk_once(folder, decodes):
+    mixed = dp.MultiDataset(*[reader_of(folder / name) for name in ("u.zarr", "u.nc")])
+    with dp.DataLoader(mixed, 4, shuffle=dp.BySource(shuffle=False), rank=1, world_size=2) as loader:
+        assert starts(loader) == 2 * list(range(1, STEPS - 2, 2)) and len(decodes()) == 2 * CHUNKS
+    with dp.DataLoader(reader_of(folder / "u.zarr"), 5) as loader:
+        loader.load_state_dict(loader.state_dict() | {"position": 400})
+        assert starts(loader) == list(range(400, STEPS - 2)) and len(decodes()) == 12
+    with dp.DataLoader(reader_of(folder / "u.zarr"), 5, sampler=range(300, 398)) as loader:
+        assert starts(loader) == list(range(300, 398)) and len(decodes()) == 5
+
+
+@pytest.mark.parametrize("tendencies", [False, True])
+def test_statistics_decode_each_chunk_once(folder, decodes, tendencies):
+    stats = dp.compute_stats(reader_of(folder / "u.zarr"), ["u"], tendencies=tendencies)
+    assert stats["u"].mean == pytest.approx((STEPS - 1) / 2) and len(decodes()) <= CHUNKS + 1
+
+
+@pytest.mark.parametrize(("size", "workers", "most"), [(4, 2, 2), (16, 3, 2.2)])
+def test_unshuffled_worker_processes_decode_only_what_they_use(folder, decodes, size, workers, most):
+    with dp.DataLoader(reader_of(folder / "u.nc"), size, num_workers=workers, backend=dp.TorchLoader("fork")) as loader:
+        assert starts(loader) == list(range(STEPS - 2)) and len(decodes()) <= most * CHUNKS
+
+
+def test_unshuffled_chunks_that_do_not_fit_are_read_all_the_same_and_without_a_warning(tmp_path):
+    reader = reader_of(written(series(0, 60, (100, 100)), tmp_path / "u.zarr"))
+    with warnings.catch_warnings(), dp.DataLoader(reader, 2, memory_budget="1MB") as loader:
+        warnings.simplefilter("error")
+        assert starts(loader) == list(range(58))
+
+
+def test_nothing_is_kept_where_steps_share_little_or_nothing_is_decoded(folder, tmp_path, monkeypatch):
+    kept, keep = [], KeptChunks.keep
+    monkeypatch.setattr(KeptChunks, "keep", lambda *args: (keep(*args), kept.append(args)))
+    mapped = write_hdf5(tmp_path / "plain.h5", {"u": series().u.values}, chunks=(100, 4, 6))
+    for path, size in [(folder / "u.zarr", CHUNK), (folder / "u.zarr", 110), (mapped, 8)]:
+        with dp.DataLoader(reader_of(path, None), size) as loader:
+            assert sum(map(len, loader)) == STEPS and not kept
+
+
+@pytest.mark.parametrize("shuffle", [False, ORDER])
+def test_chunks_are_let_go_when_an_iteration_ends_and_a_late_task_keeps_none(folder, monkeypatch, shuffle):
+    seen, serving = [], ChunkKeeper.serving
+    monkeypatch.setattr(ChunkKeeper, "serving", lambda *args: (seen.append(args), serving(*args))[1])
+    with dp.DataLoader(reader_of(folder / "u.zarr"), 8, shuffle=shuffle, num_workers=0) as loader:
+        batches = iter(loader)
+        next(batches)
+        keeper, *first = seen[0]
+        kept = weakref.ref(keeper._run.kept)
+        assert keeper._run.kept.nbytes
+        list(batches)
+        assert kept() is None
+        batches = iter(loader)
+        next(batches)
+        newer = keeper._run
+        with serving(keeper, *first):
+            assert KEPT.get() is None and keeper._run is newer
+
+
+def test_a_file_that_is_replaced_in_mid_epoch_is_not_served_from_its_old_chunks(tmp_path):
+    def write(name, value):
+        return write_hdf5(tmp_path / name, {"u": np.full((40, 3), value)}, chunks=(CHUNK, 3), compression="gzip")
+
+    with dp.DataLoader(write("u.h5", 1), 4, num_workers=0) as loader:
+        batches = iter(loader)
+        assert (next(batches)["u"] == 1).all()
+        os.replace(write("new.h5", 7), tmp_path / "u.h5")
+        assert [batch["u"].unique().item() for batch in batches][1:] == [7] * 8
