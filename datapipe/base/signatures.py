@@ -27,6 +27,10 @@ _KNOWN = {
     rb"\x28\xb5\x2f\xfd": ("compressed with zstd", "Unzip it with unzstd"),
     rb".{257}ustar": ("a tar archive", 'Unpack it or, if it holds samples, pass format="tar"'),
     rb"\x80[\x02-\x05]": ("a Python pickle, which is never loaded", "Save its arrays with np.savez or torch.save"),
+    rb'\s*\{.*("refs":\s*\{|\.z(group|array|attrs)":\s*")': (
+        "a list of kerchunk's references",
+        'Put "reference::" in front of its path',
+    ),
     rb"version https://git-lfs": ("a Git LFS pointer, not the data", "Fetch the data with `git lfs pull`"),
     rb"(?i)\s*<(!doctype html|html)": (
         "a web page, not the data",

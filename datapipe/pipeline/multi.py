@@ -197,5 +197,9 @@ class Concatenation(RoutingReader):
     def _runs_user_code(self) -> bool:
         return super()._runs_user_code or any(chain.runs_user_code for chain in self._chains)
 
+    @property
+    def _shape_advice(self) -> str:
+        return " If the datasets differ in shape, pass shuffle=BySource()." + super()._shape_advice
+
     def __repr__(self) -> str:
         return ", ".join(map(repr, self._members))

@@ -18,6 +18,7 @@ from datapipe.storage.location import Location
 _DEFAULTS = {"fields": None, "file_pattern": None, "sample_axis": "auto", "time_window": None}
 _ANY_ARRAYS, _FORMAT = "datapipe.arrays.ArrayReader", "datapipe.arrays.Format"
 """By name, as the array layer is built on this package."""
+_ICECHUNK = {"snapshots", "manifests", "transactions"}
 _LOOSE_FILES = "files"
 """The reader of images, audio and the like, which gets what no other claims."""
 _TENSORS = "torch"
@@ -88,6 +89,10 @@ def reader_class(
     for location in locations[:8]:
         if kind := _by_content(location, classes):
             return _dialect(kind, location, kinds)
+    if {location.name for location in locations[:16]} >= _ICECHUNK:
+        raise DataError(
+            f'{first} is an Icechunk repository. Open it with icechunk, and pass readonly_session("main").store.'
+        )
     for folder in [location for location in locations[:8] if location.kind() == "folder"]:
         if inner := next((child for child, _ in folder.children() if _by_extension(child, classes)), None):
             raise DataError(

@@ -2,11 +2,14 @@
 
 import asyncio
 import re
+import zipfile
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 from datapipe.arrays import Location
 from datapipe.base.errors import DataError
+from datapipe.base.signatures import ZIP, refuse_known_format
 from datapipe.storage.fetching import Needs, read_items
 from datapipe.storage.location import Piece
 from datapipe.storage.zipped import ZipMembers
@@ -62,7 +65,14 @@ class Store:
 class ZipStore(Store):
     def __init__(self, location: Location) -> None:
         super().__init__(location)
-        self._archive = ZipMembers(location.blob())
+        blob = location.blob()
+        try:
+            self._archive = ZipMembers(blob)
+        except zipfile.BadZipFile:
+            with closing(blob):
+                if not (head := blob.head(4096)).startswith(ZIP):
+                    refuse_known_format(head)
+            raise
         names = self._archive.members
         # `zip -r data.zip data.zarr` puts the store in a folder.
         roots = {name.rpartition("/")[0] for name in names if name.rpartition("/")[2] in _NODE_FILES}

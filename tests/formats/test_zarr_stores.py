@@ -1,5 +1,6 @@
 """ZarrReader on zarr-python's own objects, on Icechunk and on kerchunk's references."""
 
+import json
 import multiprocessing
 import pickle
 
@@ -117,6 +118,27 @@ def test_a_session_or_repository_is_refused_with_the_way_to_its_store(tmp_path):
     for build in (open_reader, ZarrReader, dp.Dataset):
         with pytest.raises(dp.DataError, match=r"readonly_session\(\"main\"\)\.store"):
             build(in_icechunk(DATA, tmp_path).session)
+
+
+@pytest.mark.parametrize("opener", [open_reader, ZarrReader])
+@pytest.mark.parametrize("version", [0, 1])
+def test_a_file_of_references_is_refused_with_the_way_to_read_it(tmp_path, opener, version):
+    kerchunk = pytest.importorskip("kerchunk.hdf")
+    xr.Dataset({"u": ("x", np.arange(3.0))}).to_netcdf(tmp_path / "u.nc")
+    found = kerchunk.SingleHdf5ToZarr(str(tmp_path / "u.nc")).translate()
+    (path := tmp_path / "refs.json").write_text(json.dumps(found if version else found["refs"]))
+    with pytest.raises(dp.DataError, match=r'kerchunk.* Put "reference::" in front'):
+        opener(path)
+    assert len(opener(f"reference::{path}")) == 3
+
+
+def test_the_folder_of_an_icechunk_repository_is_refused_with_the_way_to_its_store(tmp_path):
+    icechunk = pytest.importorskip("icechunk")
+    session = icechunk.Repository.create(icechunk.local_filesystem_storage(str(tmp_path))).writable_session("main")
+    zarr.create_array(session.store, name="u", data=np.arange(3))
+    session.commit("Add u")
+    with pytest.raises(dp.DataError, match=r"is an Icechunk repository.*readonly_session"):
+        open_reader(tmp_path)
 
 
 def test_an_array_is_the_field_data_and_uncommon_codecs_are_read():

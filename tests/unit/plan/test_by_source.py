@@ -224,3 +224,10 @@ def with_own(transform):
 def test_a_mistake_is_refused_with_the_way_out(build, message):
     with pytest.raises(dp.DataError, match=message):
         build()
+
+
+def test_a_batch_of_members_that_differ_in_shape_is_an_error_that_names_this_order(tmp_path):
+    for length in (2, 3):
+        np.save(tmp_path / f"{length}.npy", np.zeros((1, length)))
+    with pytest.raises(dp.DataError, match=r"several shapes.*shuffle=BySource\(\)"):
+        list(dp.DataLoader(dp.MultiDataset(tmp_path / "2.npy", tmp_path / "3.npy"), 2))
