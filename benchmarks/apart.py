@@ -1,8 +1,10 @@
 """Time a peer whose dependencies clash with ours, under the Python of its own venv."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from benchmarks import measure
@@ -19,7 +21,8 @@ def rates(name: str, contender: str, root: Path, seconds: float) -> list[float]:
     if not python.exists():
         raise measure.FailedError(f"{entrant.venv} is missing. `make bench` installs it.")
     command = [str(python), "-m", __name__, name, contender, str(root), str(seconds)]
-    done = subprocess.run(command, cwd=_PROJECT, stdout=subprocess.PIPE, text=True)
+    with tempfile.TemporaryDirectory() as home:  # A user's own settings may have turned on a peer's telemetry.
+        done = subprocess.run(command, cwd=_PROJECT, env=os.environ | {"HOME": home}, stdout=subprocess.PIPE, text=True)
     if done.returncode:
         raise measure.FailedError(f"exit code {done.returncode} in {entrant.venv}")
     return json.loads(done.stdout)

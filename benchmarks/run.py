@@ -134,7 +134,8 @@ def _run(arguments: argparse.Namespace, results: report.Results) -> bool:
             if name in CLAIMS:
                 result["figures"] = CLAIMS[name](root, arguments.seconds)
             elif WORKLOADS[name].contenders[contender].venv:
-                result.setdefault("rates", []).extend(apart.rates(name, contender, root, arguments.seconds))
+                rates = apart.rates(name, contender, root, arguments.seconds)
+                result.setdefault("rates", []).extend(rates)
             else:
                 workload = WORKLOADS[name]
                 rates = measure.rates(workload, workload.contenders[contender], root, arguments.seconds, mount)

@@ -1,7 +1,8 @@
 """A dozen Blosc Zarr variables, 5 of 13 levels and 3 frames, standardised and packed into channels."""
 
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,11 @@ def _anemoi(path: str, index: int) -> Arrays:
     return _standardised(_converted(path)[index : index + 3].reshape(3, -1, *GRID))
 
 
+def _opened_first(open_loader: Callable[[Job], Iterable[Any]], job: Job) -> Iterable[Any]:
+    _converted(job.path)  # Opening starts a process, which one of torch's workers may not do.
+    return open_loader(job)
+
+
 def _decoded(path: str, indices: np.ndarray) -> Arrays:
     from numcodecs.blosc import decompress
 
@@ -112,7 +118,10 @@ WORKLOAD = Workload(
     | peers.general(_sample)
     | peers.spdl(_tensorstore, "spdl-tensorstore")
     | peers.torch(_xbatcher, "xbatcher")
-    | peers.torch(_anemoi, "anemoi", dataset="weather-anemoi.zarr", venv=".venv-anemoi")
+    | {
+        name: replace(peer, open=partial(_opened_first, peer.open))
+        for name, peer in peers.torch(_anemoi, "anemoi", dataset="weather-anemoi.zarr", venv=".venv-anemoi").items()
+    }
     | limits.bare(_decoded),
     targets=(Target(4, 0.9),),
 )
