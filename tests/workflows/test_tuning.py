@@ -116,7 +116,7 @@ def test_shards_specs_and_streams_can_be_tuned(tmp_path):
     assert report.batch_size == 3
     assert [(t.backend, t.error) for t in report.trials[1:]] == [("shards", None), ("threads", None), ("torch", None)]
     assert all(trial.samples_per_second > 0 for trial in tune(dp.DataLoader(Stream(), 2), **QUICK).trials)
-    with pytest.raises(dp.DataError, match="no batches"):
+    with pytest.raises(dp.DataError, match="no batch"):
         tune(dp.DataLoader(Stream(), 6, drop_last=True), **QUICK)
 
 
