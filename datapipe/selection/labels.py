@@ -14,10 +14,14 @@ _NEAREST = 6
 
 
 class Wanted(NamedTuple):
-    """A list of values, one value, or the two ends of a range, of which either may be None."""
+    """A "list" of values, "one" value, the "first" entry, or the two ends of a "range", either of which may be None."""
 
     kind: str
     values: tuple[Any, ...]
+
+    @property
+    def drops_axis(self) -> bool:
+        return self.kind in ("one", "first")
 
 
 def as_select(given: Any) -> dict[int | str, Wanted]:
@@ -55,10 +59,13 @@ class Axis(NamedTuple):
     period: Callable[[Any], tuple[float, float]] | None = None
     """For times: the first and the last value that a date or a duration stands for."""
     shown: Callable[[np.ndarray], list[Any]] = np.ndarray.tolist
+    is_longitude: bool = False
 
 
 def positions(wanted: Wanted, axis: Axis) -> np.ndarray:
     """A range may have none."""
+    if wanted.kind == "first":
+        return np.zeros(1, np.int64)
     if wanted.kind != "range":
         return np.array([_position(value, axis) for value in wanted.values], np.int64)
     if axis.values.dtype.kind == "U":
@@ -66,9 +73,27 @@ def positions(wanted: Wanted, axis: Axis) -> np.ndarray:
         return np.arange(len(axis.values))[first : None if last is None else last + 1]
     start, stop = (None if value is None else _bounds(value, axis) for value in wanted.values)
     if start and stop and start[0] > stop[1]:
+        _refuse_either_way_round(wanted, axis)
         start, stop = stop, start
     low, high = start[0] if start else -np.inf, stop[1] if stop else np.inf
-    return np.flatnonzero((axis.values >= low) & (axis.values <= high))
+    inside = np.flatnonzero((axis.values >= low) & (axis.values <= high))
+    if axis.is_longitude and start and stop:
+        east = (axis.values.astype(np.float64) - low) % 360
+        around = np.flatnonzero(east <= high - low)
+        if len(around) > len(inside):
+            return around[np.argsort(east[around], kind="stable")]
+    return inside
+
+
+def _refuse_either_way_round(wanted: Wanted, axis: Axis) -> None:
+    """On a whole circle, 310 to 50 may mean what lies between 50 and 310, or all the rest."""
+    values = axis.values
+    if axis.is_longitude and len(values) > 1 and values[-1] + 1.01 * (values[1] - values[0]) >= values[0] + 360:
+        start, stop = wanted.values
+        raise DataError(
+            f"select asks for {axis.name} from {start} to {stop}, which may go either way round. For the region east "
+            f"of {start}, write a start of {start - 360}. For the other, swap start and stop."
+        )
 
 
 def _bounds(value: Any, axis: Axis) -> tuple[float, float]:

@@ -20,7 +20,9 @@ from datapipe.arrays.layout.naming import out_of_step
 from datapipe.arrays.layout.options import ReadOptions
 from datapipe.arrays.layout.sample import Layout
 from datapipe.base.dates import same_calendar, scale_and_origin, seconds_of
+from datapipe.base.earth import LATITUDES, LONGITUDES
 from datapipe.base.errors import DataError, describe, listing
+from datapipe.base.field_names import within
 from datapipe.base.schema import Schema
 
 _UNITS = [
@@ -140,7 +142,7 @@ class Agreement:
                 message = both(name, f"{name!r} has the {key}", value, other, others)
                 if " since " in value and " since " in other:
                     alike = scale_and_origin(value, "standard") == (scale_and_origin(other, "standard") or ())
-                    if alike or self._reading.is_aligned:
+                    if alike or self._reading.is_aligned or name not in own.dims:
                         continue
                     message += " The field comes as it is stored, so leave it out of fields and pass dates=True."
                 self._report(f"{name}@{key}", message, refuse=key == "units" and len(known - {None}) == 2)
@@ -175,6 +177,8 @@ class Agreement:
         for name, dims in own.dims.items():
             first = orders.setdefault(frozenset(dims), name)
             if all(dims) and dims != own.dims[first] and part_of(name, labels) != part_of(first, labels):
+                if any(within(one, key) for one in (name, first) for key in self._coarse_keys(by_name=True)):
+                    continue
                 message = f"{name!r} has the dimensions {dims}, and {first!r} in {self._where(first, places)}"
                 self.warn("dims", f"{self._where(name, places)}: {message} {own.dims[first]}.")
         for name, line in own.lines.items():
@@ -183,6 +187,7 @@ class Agreement:
             named = line.values.dtype.kind == "O" and set(line.values) != set(own.lines[first].values)
             if part_of(name, labels) != part_of(first, labels) and not named:
                 where = self._where(name, places), self._where(first, places)
+                self._check_ground(base_name(name), line, own.lines[first], *where)
                 self._check_line(base_name(name), line, own.lines[first], *where, in_series=False)
         for (name, timed), (leader, *others) in positions(layout, self._reading, dict(places)).items():
             for number, other in enumerate(others):
@@ -191,6 +196,24 @@ class Agreement:
                 else:
                     one, two = (Line(times.values, len(times.values), True) for times in (other, leader))
                     self._check_line(base_name(name), one, two, other.place, leader.place, in_series=False)
+
+    def _coarse_keys(self, *, by_name: bool) -> list[str]:
+        """With `by_name`, only those whose axes the crop names, so that their order is known."""
+        coarser = (self._reading.crop.coarser if self._reading.crop else None) or {}
+        return [key for key, grid in coarser.items() if not by_name or all(isinstance(a, str) for a in grid["axes"])]
+
+    def _check_ground(self, name: str, own: Line, first: Line, place: str, other: str) -> None:
+        """A crop pairs coarse and fine cells by their place, so both grids must begin and end within a coarse cell."""
+        coarse, fine = sorted((own, first), key=lambda line: line.length)
+        comparable = name in (*LATITUDES, *LONGITUDES) and own.is_axis and first.is_axis
+        if not (comparable and self._coarse_keys(by_name=False) and 1 < coarse.length < fine.length):
+            return
+        ends = [line.values[[0, -1]].astype(np.float64) for line in (own, first)]
+        apart, cell = (np.abs((gaps + 180) % 360 - 180) for gaps in (ends[0] - ends[1], np.diff(coarse.values * 1.0)))
+        if not fine.length % coarse.length and apart.max() > cell.max():
+            message = "{}: {!r} runs from {:g} to {:g}, and in {} from {:g} to {:g}, so a patch would show two places."
+            way_out = "Give both the same extent and direction, with select or with xarray,"
+            self._report(name, message.format(place, name, *ends[0], other, *ends[1]), refuse=True, way_out=way_out)
 
     def _check_times(self, key: tuple[str, int], own: Times, first: Times) -> None:
         if " since " in own.units and " since " in first.units and not same_calendar(own.calendar, first.calendar):

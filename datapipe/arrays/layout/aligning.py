@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from datapipe.arrays.source import Array, MemoryArray, Source
 from datapipe.base.dates import EPOCH, iso_dates, same_calendar
 from datapipe.base.errors import DataError, listing
 from datapipe.base.field_names import within
+from datapipe.selection.labels import Wanted
 from datapipe.selection.windows import TimeWindow
 from datapipe.storage.location import Origin
 
@@ -137,10 +139,17 @@ def _series(label: str, origins: Sequence[Origin], format: Format, reading: Read
         coordinate = next(iter(_inside(label, [outer.coordinate or ""])), None)
         if axis is None and not any(dims) and (coordinate or outer.first_date) and isinstance(outer.axis, int):
             axis = outer.axis  # type: ignore[assignment]
+        steps = {a.shape[a.dims.index(axis)] for a in source.arrays.values() if axis is not None and axis in a.dims}
     own.select = {key: wanted for key, wanted in reading.select.items() if key in dims or isinstance(key, int)}
-    if not any(within(label, name) for name in reading.static_fields) and (
-        axis is not None or (scalar and len(origins) > 1)
+    is_static = any(within(label, name) for name in reading.static_fields)
+    if (
+        axis is not None
+        and steps == {1}
+        and len(origins) == 1
+        and (is_static or (fields and set(fields) <= set(static)))
     ):
+        own.select.setdefault(axis, Wanted("first", ()))
+    elif not is_static and (axis is not None or (scalar and len(origins) > 1)):
         counted = not dated and not scalar and coordinate is None
         own.window = TimeWindow(
             1,
@@ -185,6 +194,12 @@ def _in_common(parts: Mapping[str, _Frames]) -> dict[str, _Frames]:
     if not len(common):
         periods = listing(f"{label} runs from {_period(frames)}" for label, frames in parts.items())
         raise DataError(f"The parts have no time in common: {periods}.")
+    if (lone := [k for k, own in keys.items() if len(own) == 1]) and len(lone) < len(keys):
+        warnings.warn(
+            f"The part {lone[0]!r} has one time, {_period(parts[lone[0]]).partition(' to ')[0]}, so the other parts "
+            f"lose all the rest. If it holds constants, pass static_fields={lone}.",
+            stacklevel=1,
+        )
     places = {label: own.searchsorted(common) for label, own in keys.items()}
     times = first.times[places[label]]
     return {k: f._replace(times=times, files=f.files[places[k]], steps=f.steps[places[k]]) for k, f in parts.items()}

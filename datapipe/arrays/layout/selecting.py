@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from datapipe.arrays.layout.coordinates import Coordinates, holds_dates, is_time
+from datapipe.arrays.layout.coordinates import Coordinates, base_name, holds_dates, is_time
 from datapipe.arrays.layout.fields import as_text, locate_axis
 from datapipe.arrays.layout.options import ReadOptions
 from datapipe.arrays.source import Array, RaggedSource, Source
@@ -15,6 +15,7 @@ from datapipe.arrays.stored.cf import decoded
 from datapipe.arrays.stored.merged import MergedArray
 from datapipe.arrays.stored.selected import SelectedArray
 from datapipe.base import dates
+from datapipe.base.earth import LONGITUDES
 from datapipe.base.errors import DataError, choices, listing
 from datapipe.base.field_names import within
 from datapipe.selection.labels import Axis, Wanted, extent, positions
@@ -36,7 +37,7 @@ def selected(source: Source, reading: ReadOptions) -> Source:
             if (kind := (path, array.shape[axis])) not in found:
                 found[kind] = _positions(source, key, wanted, *kind, reading)
             entries[name][axis] = found[kind]
-            dropped.setdefault(name, []).extend([axis] * (wanted.kind == "one"))
+            dropped.setdefault(name, []).extend([axis] * wanted.drops_axis)
     views = {name: SelectedArray(source.arrays[name], own, dropped[name]) for name, own in entries.items()}
     return dataclasses.replace(source, arrays=source.arrays | views)
 
@@ -92,7 +93,7 @@ def _positions(
     else:
         array = source.arrays[path]
         decodes = source.cf if reading.decode_cf is None else reading.decode_cf
-        axis = _axis(repr(path), decoded(path, array) if decodes else array, any(map(dates.is_date, wanted.values)))
+        axis = _axis(path, decoded(path, array) if decodes else array, any(map(dates.is_date, wanted.values)))
     rows = positions(wanted, axis)
     # Of a series, only some files may lie in a period.
     if not len(rows) and (reading.has_one_file or path is None or not is_time(path, source.arrays[path])):
@@ -101,8 +102,8 @@ def _positions(
     return rows
 
 
-def _axis(name: str, array: Array, by_date: bool) -> Axis:
-    values, units = array.load(), str(array.attrs.get("units", ""))
+def _axis(path: str, array: Array, by_date: bool) -> Axis:
+    name, values, units = repr(path), array.load(), str(array.attrs.get("units", ""))
     if values.dtype.kind in "SUTO":
         return Axis(name, np.array([text.strip() for text in as_text(values)], str))
     calendar = dates.calendar_name(array.attrs.get("calendar"))
@@ -125,7 +126,9 @@ def _axis(name: str, array: Array, by_date: bool) -> Axis:
             lambda duration: (dates.milliseconds(duration, f"Each value in select for {name}"),) * 2,
             lambda lengths: [dates.duration_text(int(length)) for length in lengths],
         )
-    return Axis(name, values)
+    is_degrees = units.lower().startswith("degree") or (not units and base_name(path) in LONGITUDES)
+    is_longitude = is_degrees and (base_name(path) in LONGITUDES or units.lower().endswith("east"))
+    return Axis(name, values, is_longitude=is_longitude)
 
 
 def merged(source: Source, reading: ReadOptions) -> Source:

@@ -302,3 +302,47 @@ def test_splits_keep_the_tiles_of_a_date_together(tmp_path, by):
     reader = open_reader(path, crop={"size": [3, 4], "mode": "tiles"})
     train, val = dp.split(reader, {"train": 0.65, "val": 0.35}, by=by).values()
     assert (len(train), len(val), len(set(train.dates)), len(set(val.dates))) == (12, 8, 3, 2)
+
+
+@pytest.mark.parametrize("static", ["const", "const/t2m"])
+def test_constants_that_are_stored_with_one_time_step_come_with_every_sample(static):
+    data = era5(steps=6)
+    parts = {"air": data[["t2m"]], "const": data[["t2m"]].isel(time=[2])}
+    options = {"fields": ["air/t2m", "const/t2m"], "align": "time"}
+    with pytest.warns(UserWarning, match=r"one time, 2018-12-29T12.*static_fields=\['const'\]"):
+        assert len(open_reader(parts, **options)) == 1
+    reader = open_reader(parts, static_fields=[static], time_window={"inputs": 1}, **options)
+    assert len(reader) == 5
+    assert np.array_equal(reader[4][0]["const", "t2m"], data.t2m[2])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("change", "refused"),
+    [
+        (lambda fine: fine, None),
+        (lambda fine: fine.assign_coords(longitude=fine.longitude - 360), None),
+        (lambda fine: fine.assign_coords(longitude=fine.longitude - 180), "'longitude' runs from"),
+        (lambda fine: fine.sortby("latitude"), "'latitude' runs from"),
+    ],
+)
+def test_a_coarser_crop_needs_both_grids_on_the_same_ground(change, refused):
+    fine = era5(steps=2, shape=(12, 16))[["t2m"]]
+    parts = {"lo": fine.coarsen(latitude=2, longitude=2).mean().transpose(..., "latitude"), "hi": change(fine)}
+    axes = ["latitude", "longitude"]
+    crop = dp.Crop((4, 6), axes=axes, coarser={"lo": {"ratio": 2, "axes": axes}})
+    if refused:
+        with pytest.raises(dp.DataError, match=refused):
+            open_reader(parts, align="time", crop=crop)
+    else:
+        data, _ = open_reader(parts, align="time", crop=crop)[0]
+        np.testing.assert_allclose(data["hi", "t2m"].reshape(2, 2, 3, 2).mean((1, 3)), data["lo", "t2m"].T, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("error:.*has the units")
+def test_frames_that_each_count_from_their_own_date_get_no_warning_unless_time_is_a_field(tmp_path):
+    data = era5(steps=3)[["t2m"]]
+    for step in range(3):
+        saved(data.isel(time=step), tmp_path / f"{step}.nc")
+    reader = open_reader(tmp_path, fields=["t2m"], dates=True, time_window={"inputs": 1, "across_files": True})
+    assert reader.dates == iso(data.time[:2])

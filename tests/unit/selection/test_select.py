@@ -173,3 +173,27 @@ def test_views_read_as_numpy_indexes():
         repeated = np.moveaxis(values, axes, range(len(axes)))[None].repeat(2, 0)
         lengths = {"other": 2} | {"abcd"[axis]: shape[axis] for axis in axes}
         assert_reads_as(rng, MergedArray(stored, "n", lengths), repeated.reshape(-1, *repeated.shape[len(lengths) :]))
+
+
+@pytest.mark.parametrize(
+    ("stored", "start", "stop", "wanted"),
+    [
+        (range(0, 360, 45), -50, 50, [315, 0, 45]),
+        (range(0, 360, 45), 310, 410, [315, 0, 45]),
+        (range(-180, 180, 45), 100, 230, [135, -180, -135]),
+        (range(-180, 180, 45), 0, 360, [0, 45, 90, 135, -180, -135, -90, -45]),
+        (range(230, 310, 10), -110, -100, [250, 260]),
+        (range(230, 310, 10), 260, 250, [250, 260]),
+        (range(315, -45, -45), 100, 40, [90, 45]),
+    ],
+)
+def test_a_range_of_longitudes_finds_its_region_however_the_file_counts(stored, start, stop, wanted):
+    data = era5(steps=2).assign_coords(longitude=list(stored))
+    reader = open_reader(data, fields=["t2m"], select={"longitude": {"start": start, "stop": stop}})
+    assert reader.coords["longitude"].tolist() == wanted
+    assert np.array_equal(reader[1][0]["t2m"], data.t2m[1].sel(longitude=wanted))
+
+
+def test_a_range_that_may_go_either_way_round_the_earth_is_refused():
+    with pytest.raises(dp.DataError, match=r"either way round.*start of -50"):
+        open_reader(era5(steps=2), fields=["t2m"], select={"longitude": {"start": 310, "stop": 50}})
