@@ -55,13 +55,13 @@ def _generator(path: str) -> Any:
     import xbatcher
 
     data = xarray.open_zarr(path, chunks=None).sel(level=WANTED)
-    return xbatcher.BatchGenerator(data, {"time": 3}, input_overlap={"time": 2}, preload_batch=True)
+    # A dimension that is not given would be stacked, and the surface fields repeated for each level.
+    return xbatcher.BatchGenerator(data, dict(data.sizes) | {"time": 3}, input_overlap={"time": 2}, preload_batch=True)
 
 
 def _xbatcher(path: str, index: int) -> Arrays:
     window = _generator(path)[index]
-    # xbatcher stacks the dimensions that it was not given, and puts them first.
-    return _packed(window[name].transpose("time", ...).values for name in _FIELDS)
+    return _packed(window[name].values for name in _FIELDS)
 
 
 @cache
