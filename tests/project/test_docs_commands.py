@@ -101,8 +101,9 @@ def test_the_command_runs(line):
         PROGRAMS[program](*arguments)
 
 
-@pytest.mark.parametrize("config", blocks("yaml"))
+@pytest.mark.parametrize("config", [block for block in blocks("yaml") if not block.startswith("source:")])
 def test_the_config_loads(config):
+    """The specs are built in test_grid_jobs.py."""
     write_files_named_in(config)
     Path("config.yaml").write_text(config)
     datapipe("stats", "config.yaml", "--output", "stats.json")
