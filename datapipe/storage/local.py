@@ -19,7 +19,7 @@ from datapipe.storage.location import Blob, BlobFile, Location, Piece, Range
 from datapipe.storage.waiting import side_by_side
 
 _BINARY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-_SMALL_FILE = 1 << 15
+_SMALL_FILE, _LARGE_FILE = 1 << 15, 1 << 24
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _POSITIONAL_READS = hasattr(os, "preadv")
 _POPULATED: dict[str, Any] = (
@@ -30,11 +30,12 @@ _ADVISED_AT_ONCE = 1 << 17
 
 
 class LocalLocation(Location):
-    __slots__ = ("_waits", "path")
+    __slots__ = ("_expected_size", "_waits", "path")
 
     def __init__(self, path: str) -> None:
         self.path = path
         self._waits: bool | None = None
+        self._expected_size = _SMALL_FILE
 
     def __str__(self) -> str:
         return self.path
@@ -86,7 +87,9 @@ class LocalLocation(Location):
 
         def read(places: Any) -> None:
             if isinstance(places, int):
-                found[places] = _read_whole(f"{self.path}/{pieces[places][0]}")
+                found[places] = data = _read_whole(f"{self.path}/{pieces[places][0]}", self._expected_size)
+                if data is not None and self._expected_size <= len(data) < _LARGE_FILE:
+                    self._expected_size = len(data) * 5 // 4
                 return
             # A buffered file reads until it has all that was asked for. With this buffer it reads nothing besides.
             path = f"{self.path}/{pieces[places[0]][0]}"
@@ -117,15 +120,15 @@ def _advise(descriptor: int, ranges: Sequence[Range]) -> None:
             os.posix_fadvise(descriptor, at, min(_ADVISED_AT_ONCE, stop - at), os.POSIX_FADV_WILLNEED)
 
 
-def _read_whole(path: str) -> bytes | None:
-    # Each system call gives up the GIL. A small chunk needs three, where `open` and `read` make seven.
+def _read_whole(path: str, expected: int) -> bytes | None:
+    # Each system call gives up the GIL. A chunk of the expected size needs three, where `open` and `read` make seven.
     try:
         descriptor = os.open(path, _BINARY)
     except _ABSENT:
         return None
     try:
-        data = os.read(descriptor, _SMALL_FILE)
-        if len(data) < _SMALL_FILE:
+        data = os.read(descriptor, expected)
+        if len(data) < expected:
             return data
         with open(descriptor, "rb", buffering=0, closefd=False) as whole:
             whole.seek(0)

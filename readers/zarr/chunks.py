@@ -30,6 +30,9 @@ class Chunks(ChunkedArray):
     def _fetch(self, cells: Sequence[Cell]) -> list[Any]:
         return self._store.fetch([(self._key(cell), None, None) for cell in cells])
 
+    def _fetches_singly(self) -> bool:
+        return self._store.is_on_disk
+
     def _add_chunks(self, cells: Sequence[Cell], needs: Needs) -> None:
         self._store.add_needs([(self._key(cell), None, None) for cell in cells], self.chunk_bytes, needs)
 
@@ -54,6 +57,9 @@ class ShardedChunks(Chunks):
         self._kept: dict[str, Handle[Any]] = {}
         """For each shard, its stamp and its index."""
         self._reading_indexes = ForkSafeLock()
+
+    def _fetches_singly(self) -> bool:
+        return False  # Each fetch opens its shards and checks their indexes.
 
     def _index(self, key: str, data: Any) -> np.ndarray:
         try:

@@ -11,6 +11,7 @@ from datapipe.arrays import Location
 from datapipe.base.errors import DataError
 from datapipe.base.signatures import ZIP, refuse_known_format
 from datapipe.storage.fetching import Needs, read_items
+from datapipe.storage.local import LocalLocation
 from datapipe.storage.location import Piece
 from datapipe.storage.zipped import ZipMembers
 
@@ -26,6 +27,10 @@ class Store:
 
     def __init__(self, location: Location) -> None:
         self.location, self.lists_slowly = location, location.remote
+
+    @property
+    def is_on_disk(self) -> bool:
+        return isinstance(self.location, LocalLocation) and not self.location.waits
 
     def fetch(self, pieces: Sequence[Piece]) -> list[Any]:
         return read_items(self._read, pieces)

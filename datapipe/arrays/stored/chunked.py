@@ -18,6 +18,7 @@ from datapipe.storage.fetching import Needs
 
 _FETCHED_BYTES = 64 << 20
 _FETCHED_CHUNKS = 256
+_CACHED_BYTES = 1 << 19
 
 
 class ChunkedArray(Array):
@@ -67,8 +68,15 @@ class ChunkedArray(Array):
             self._add_chunks(cells, needs)
 
     def _fetched(self, cells: Sequence[Cell]) -> Iterator[Any]:
-        for first in range(0, len(cells), self.chunks_at_once):
-            yield from self._fetch(cells[first : first + self.chunks_at_once])
+        count = self.chunks_at_once
+        if self._fetches_singly():  # Bytes decode fastest while they are still in the processor's cache.
+            count = min(count, max(1, _CACHED_BYTES // max(1, self.chunk_bytes)))
+        for first in range(0, len(cells), count):
+            yield from self._fetch(cells[first : first + count])
+
+    def _fetches_singly(self) -> bool:
+        """Whether fetching many chunks at once would save no time."""
+        return False
 
     def decode_chunks(self, cells: Sequence[Cell]) -> Iterator[np.ndarray]:
         for cell, data in zip(cells, self._fetched(cells), strict=True):
@@ -148,14 +156,16 @@ def _in_one_chunk(selection: Selection, chunks: tuple[int, ...]) -> tuple[Cell, 
     """The chunk that holds all of a selection, if one does, and the selection within it."""
     cell, within = [], []
     for axis, rows in enumerate(selection):
-        if type(rows) is not slice:
+        listed = type(rows) is not slice
+        if listed and not len(rows):
             return None
-        number = rows.start // chunks[axis]
+        start, stop = (int(rows[0]), int(rows[-1]) + 1) if listed else (rows.start, rows.stop)
+        number = start // chunks[axis]
         base = number * chunks[axis]
-        if not rows.start < rows.stop <= base + chunks[axis]:
+        if not start < stop <= base + chunks[axis]:
             return None
         cell.append(number)
-        within.append(slice(rows.start - base, rows.stop - base) if base else rows)
+        within.append(rows if not base else rows - base if listed else slice(start - base, stop - base))
     return tuple(cell), tuple(within)
 
 

@@ -28,6 +28,10 @@ class SelectedArray(ArrayView):
         super().__init__(parent, shape=shape, dims=dims, chunks=chunks or None)
         self._expand = (*(slice(None) if axis in kept else None for axis in range(parent.ndim)), ...)
         self._runs = {axis: _runs(own) for axis, own in self._entries.items()}
+        (axis, own), *others = self._entries.items()
+        in_order = not others and len(self._runs[axis]) > 1 and bool((np.diff(own) > 0).all())
+        self._listed_axis = axis if in_order and parent.chunks and parent.chunks[axis] > 1 else None
+        """Where entries share chunks, one copy from each chunk takes the place of one for each run."""
 
     def read_many(self, reads: Sequence[Read]) -> None:
         direct, scattered = list[Read](), list[Any]()
@@ -44,6 +48,10 @@ class SelectedArray(ArrayView):
         stored: list[Any] = [slice(0, 1)] * self.parent.ndim
         for axis, rows in zip(self._kept, selection, strict=True):
             stored[axis] = rows
+        if (place := self._listed_axis) is not None and all(type(rows) is slice for rows in selection):
+            stored[place] = self._entries[place][stored[place]]
+            direct.append((tuple(stored), out))
+            return
         rows = {axis: own[stored[axis]] for axis, own in self._entries.items()}
         runs = [
             self._runs[axis] if _is_all(stored[axis], own) else _runs(rows[axis]) for axis, own in self._entries.items()

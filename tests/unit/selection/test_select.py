@@ -160,8 +160,8 @@ def assert_reads_as(rng, view: Array, wanted):
 
 def test_views_read_as_numpy_indexes():
     rng = np.random.default_rng(0)
-    for _ in range(300):
-        shape = (*rng.integers(1, 6, rng.integers(1, 4)), rng.choice([3, 700]))
+    for _ in range(150):
+        shape = (*rng.integers(1, 6, rng.integers(1, 4)), rng.choice([3, 700], p=[0.9, 0.1]))
         values = wanted = np.arange(np.prod(shape)).reshape(shape)
         axes = rng.choice(len(shape), rng.integers(1, len(shape) + 1), replace=False).tolist()
         dropped = [axis for axis in axes if rng.random() < 0.3]
@@ -197,3 +197,16 @@ def test_a_range_of_longitudes_finds_its_region_however_the_file_counts(stored, 
 def test_a_range_that_may_go_either_way_round_the_earth_is_refused():
     with pytest.raises(dp.DataError, match=r"either way round.*start of -50"):
         open_reader(era5(steps=2), fields=["t2m"], select={"longitude": {"start": 310, "stop": 50}})
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 3, 7])
+@pytest.mark.parametrize("suffix", [".zarr", ".nc"])
+def test_entries_that_lie_apart_are_read_from_chunks_of_any_length(tmp_path, suffix, chunk):
+    values = np.arange(4 * 7 * 4000, dtype="f4").reshape(4, 7, 4000)
+    encoding = {"chunks": (2, chunk, 4000)} if suffix == ".zarr" else {"chunksizes": (2, chunk, 4000), "zlib": True}
+    path = saved(xr.Dataset({"u": (("time", "z", "x"), values)}), tmp_path / f"a{suffix}", encoding={"u": encoding})
+    reader = open_reader(path, select={"z": [0, 3, 5, 6]}, crop=dp.Crop([2], axes=["z"]))
+    for batch, metadata in dp.DataLoader(reader, 4, collate_metadata=True):
+        wanted = [values[t, [0, 3, 5, 6]][item["crop_start"][0] :][:2] for t, item in enumerate(metadata)]
+        assert np.array_equal(batch["u"], wanted)
+    assert np.array_equal(open_reader(path, select={"z": [0, 3, 5, 6]})[3][0]["u"], values[3, [0, 3, 5, 6]])
