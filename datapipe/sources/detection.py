@@ -74,11 +74,11 @@ def reader_class(
     first = path[0] if isinstance(path, list | tuple) and path else path
     locations, single = find_files(first, (), markers, file_pattern, storage_options)
     if len(locations) > 1 or not single:
-        if (tensors := kinds.get(_TENSORS)) and not _are_the_data(tensors, locations, classes, loose):
+        claims, tensors = [_by_extension(location, classes) for location in locations], kinds.get(_TENSORS)
+        if tensors and not (tensors in claims and _are_the_data(tensors, locations, classes, loose)):
             classes.remove(tensors)
-            if not (prefer and prefer.extensions == tensors.extensions):
-                locations = [one for one in locations if not _by_extension(one, [tensors])] or locations
-        if found := {kind for location in locations if (kind := _by_extension(location, classes))}:
+            locations = [one for one, kind in zip(locations, claims, strict=True) if kind is not tensors] or locations
+        if found := set(claims).intersection(classes):
             found = found - {kinds.get(_ORIGINALS)} or found
             if len(found) > 1 and prefer not in found:
                 names = listing(sorted(kind.__name__ for kind in found))

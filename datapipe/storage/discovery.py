@@ -18,6 +18,8 @@ from datapipe.storage.urls import Url, without_credentials
 MAX_BRACE_PATHS = 1_000_000
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:_-]+://")
 
+_NUMBER = re.compile("([0-9]+)")
+
 
 class Found(NamedTuple):
     locations: list[Location]
@@ -49,8 +51,9 @@ def is_pathless(path: Any) -> bool:
 
 def natural(location: object) -> tuple[list[Any], str]:
     """A sort key that puts run_2 before run_10, in any case."""
-    parts = re.split(r"([0-9]+)", str(location).casefold())
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], str(location)
+    parts: list[Any] = _NUMBER.split((text := str(location)).casefold())
+    parts[1::2] = map(int, parts[1::2])
+    return parts, text
 
 
 def has_marker(location: Location, markers: Sequence[str]) -> bool:

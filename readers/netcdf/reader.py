@@ -84,7 +84,8 @@ def _open_version_4(location: Location) -> Source:
         shape = tuple(lengths[dimension] if dimension else length for dimension, _, length in axes)
         if shape != array.shape and array.chunks:
             array = PaddedArray(array, shape, _fill_value(array))
-        source.arrays[path.removesuffix(_base(path)) + _base(path).removeprefix(_RENAMED)] = array
+        group, slash, name = path.rpartition("/")
+        source.arrays[group + slash + name.removeprefix(_RENAMED)] = array
     return source
 
 
@@ -94,7 +95,7 @@ def _base(path: str) -> str:
 
 def _dimensions(path: str, array: Array, scales: Mapping[str, Array], numbered: Mapping[int, str]) -> list[str | None]:
     """For each axis, the path of its dimension: groups may use one name for different dimensions."""
-    numbers = np.ravel(array.attrs.get("_Netcdf4Coordinates", [])).tolist()
+    numbers = np.asarray(array.attrs.get("_Netcdf4Coordinates", ())).ravel().tolist()
     listed: list[str | None] = [numbered.get(number) for number in numbers]
     # Only this list names the dimensions of a coordinate variable that has several.
     agrees = len(listed) == array.ndim and all(

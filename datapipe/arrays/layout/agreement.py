@@ -156,6 +156,9 @@ class Agreement:
                 self._check_line(name, line, first, *where, in_series=self._reading.is_series)
 
     def _check_line(self, name: str, own: Line, first: Line, place: str, other: str, *, in_series: bool) -> None:
+        alike = own.length == first.length and own.values.dtype == first.values.dtype
+        if alike and not own.values.dtype.hasobject and own.values.tobytes() == first.values.tobytes():
+            return
         values, usual = _comparable(own.values), _comparable(first.values)
         if own.length == first.length and _equal(values, usual):
             return

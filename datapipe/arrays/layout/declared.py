@@ -135,6 +135,8 @@ def grids(layout: Layout) -> dict[str, Line]:
 
 def _ends(array: Array, axis: int = 0) -> np.ndarray:
     length, pieces = array.shape[axis], []
+    if array.ndim == 1 and 0 < length <= 2 * _ENDS and array.dtype.kind in "iuf":
+        return array.load()
     for rows in [slice(0, length)] if length <= 2 * _ENDS else [slice(0, _ENDS), slice(length - _ENDS, length)]:
         selection = tuple(rows if own == axis else slice(0, 1) for own in range(array.ndim))
         pieces.append(np.empty([part.stop - part.start for part in selection], array.dtype))

@@ -97,6 +97,9 @@ def choose_fields(
 def _sort_attributes(attrs: Mapping[str, Any], contents: ChosenFields) -> dict[str, np.ndarray]:
     numbers: dict[str, np.ndarray] = {}
     for name, value in attrs.items():
+        if type(value) is str:
+            contents.notes[name] = value.rstrip("\0")
+            continue
         if isinstance(value, Mapping):
             numbers |= _sort_attributes({f"{name}/{key}": item for key, item in value.items()}, contents)
             continue
@@ -127,7 +130,7 @@ def locate_axis(arrays: Mapping[str, Array], axis: int | str, option: str) -> di
     name = axis if isinstance(axis, str) else None
     elsewhere: set[str | None] = set()
     if isinstance(axis, int):
-        bounds = cell_bounds(arrays)
+        bounds = cell_bounds(arrays) if any(array.attrs for array in arrays.values()) else ()
         arrays = {key: array for key, array in arrays.items() if -array.ndim <= axis < array.ndim}
         data = [array for key, array in arrays.items() if key not in bounds]
         most = max((array.ndim for array in data), default=0)

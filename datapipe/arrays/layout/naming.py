@@ -178,13 +178,20 @@ def out_of_step(ones: Sequence[str], others: Sequence[str], *, in_run_folders: b
 
     `in_run_folders` says that one pattern found the folders of both, so a pair is expected to share its folder.
     """
+    (folders, names), (other_folders, other_names) = (
+        zip(*map(os.path.split, own), strict=True) for own in (ones, others)
+    )
+    if (names == other_names and len({*folders}) == len({*other_folders}) == 1 and not in_run_folders) or (
+        folders == other_folders and len({*names}) == len({*other_names}) == 1
+    ):
+        return None
     dated = all(_dates_as_numbers(names) for names in (ones, others))
     own, theirs = _columns(ones, dated), _columns(others, dated)
     shared = [column for column in own if column in theirs]
     paired = len(set(zip(*shared, strict=True))) == len(ones)
     found = None if paired or not own or not theirs else _first_odd_pair(own, theirs)
-    folders = zip(map(os.path.dirname, ones), map(os.path.dirname, others), strict=True)
-    for place, (one, other) in enumerate(folders) if in_run_folders and not (found and found[1]) else ():
+    pairs = zip(folders, other_folders, strict=True)
+    for place, (one, other) in enumerate(pairs) if in_run_folders and not (found and found[1]) else ():
         # Where the names pair up, folders such as "in" and "out" are the parts and not the runs.
         if one != other and not (paired and re.findall("[0-9]+", one) == re.findall("[0-9]+", other)):
             return place, not paired

@@ -22,8 +22,14 @@ _NARROW, _WIDE = np.dtype("float32"), np.dtype("float64")
 
 def decoded(name: str, array: Array) -> Array:
     """`array` with its scale, offset, fill values and sign applied, if it has any."""
-    if array.dtype.kind not in "iuf" or not any(key in array.attrs for key in _ATTRIBUTES):
+    if array.dtype.kind not in "iuf" or not (present := array.attrs.keys() & _ATTRIBUTES):
         return array
+    if (
+        present == {"_FillValue"}
+        and isinstance(fill := array.attrs["_FillValue"], float | np.floating)
+        and fill != fill
+    ):
+        return array  # xarray gives every float this one.
     if isinstance(array, RaggedArray):
         return array.through(lambda row: decoded(name, row))
     try:
