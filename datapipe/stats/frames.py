@@ -8,6 +8,7 @@ import numpy as np
 
 from datapipe.arrays.layout.coordinates import TIME_NAMES
 from datapipe.arrays.layout.index import SampleIndex, WindowIndex
+from datapipe.arrays.layout.timeline import MONTHS_DIFFER
 from datapipe.arrays.reader import ArrayReader
 from datapipe.base.errors import DataError, SampleError, describe
 from datapipe.base.field_names import within
@@ -18,7 +19,6 @@ from datapipe.shards.probing import fixed_transforms
 from datapipe.sources.base import BaseReader
 from datapipe.sources.splitting import Subset
 
-_MONTHS_DIFFER = 0.12
 _WAY_OUT = "Give the reader a time_window."
 
 
@@ -155,6 +155,6 @@ def _of_dated_samples(reader: ArrayReader, samples: np.ndarray) -> tuple[SampleI
         raise DataError(f"compute_stats: several samples have one date, as the members of an ensemble do. {_WAY_OUT}")
     lengths, counts = np.unique(distances[distances > 0], return_counts=True)
     step = lengths[counts.argmax()] if len(lengths) else 0
-    follows = (np.diff(samples) == 1) & (np.abs(distances[samples[:-1]] - step) <= _MONTHS_DIFFER * step)
+    follows = (np.diff(samples) == 1) & (np.abs(distances[samples[:-1]] - step) <= MONTHS_DIFFER * step)
     kept = reader._index.stored_rows(samples * reader._tiles)
     return SampleIndex(reader._index.rows, 1, kept), np.append(False, follows)

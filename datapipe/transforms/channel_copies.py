@@ -11,6 +11,7 @@ from datapipe.base.columns import Column, Listed, Stacked
 from datapipe.base.errors import DataError
 from datapipe.transforms.arithmetic import as_arrays, cached_blocks
 from datapipe.transforms.packing import Packing, permuted
+from datapipe.transforms.planned import in_part
 from datapipe.transforms.table import Table
 
 Values = Mapping[str, torch.Tensor]
@@ -21,7 +22,7 @@ _FEW_CHANNELS = 16
 
 def packed(table: Table, packing: Packing, columns: Columns, key: str, channels_last: bool) -> Columns:
     dtype = packing.dtype({name: column.dtype for name, column in columns.items()})
-    parts = {f"{part}/{key}" if part else key: _Part(packing, part, channels_last) for part in packing.parts}
+    parts = {in_part(part, key): _Part(packing, part, channels_last) for part in packing.parts}
     stacks = {name: column for name, column in columns.items() if isinstance(column, Stacked)}
     if len(stacks) < len(columns):
         return {name: part.each_sample(columns, dtype) for name, part in parts.items()}

@@ -1,8 +1,8 @@
 """Fields as the channels of one tensor, and back."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from datapipe.stats_file import Stats
 from datapipe.transforms.channel_copies import packed
 from datapipe.transforms.forcings import Forcings
 from datapipe.transforms.packing import Member, Packing, is_coordinate
-from datapipe.transforms.planned import PlannedTransform, frame_name
+from datapipe.transforms.planned import PlannedTransform, frame_name, in_part
 from datapipe.transforms.table import Table
 
 IDS = "channel_ids"
@@ -82,13 +82,6 @@ class Channels(PlannedTransform[Packing]):
         if len(set(words)) < len(words):
             raise self._error(f"vocabulary has {max(words, key=words.count)!r} twice. List each name once.")
         return words
-
-    @contextmanager
-    def _named_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except DataError as error:
-            raise self._error(str(error)) from None
 
     @property
     def _packing(self) -> Packing:
@@ -164,7 +157,7 @@ class Channels(PlannedTransform[Packing]):
         return (*grid, channel) if self.channels_last else (channel, *grid)
 
     def _output(self, part: str | None) -> str:
-        return f"{part}/{self.output_key}" if part else self.output_key
+        return in_part(part, self.output_key)
 
     def _ids(self, packing: Packing) -> np.ndarray | None:
         if self.vocabulary is None:

@@ -1,7 +1,8 @@
 """What the built-in transforms share: getting columns, finding their axes, and lining up constants."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,13 @@ class FieldTransform(Transform):
     def _error(self, message: str) -> DataError:
         return DataError(f"{type(self).__name__}: {message}")
 
+    @contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            raise self._error(str(error)) from None
+
     def _table(self, data: Any) -> TensorDictTable:
         if not isinstance(data, TensorDict):
             raise self._error(f"it needs a TensorDict, not a {type(data).__name__}. Load the data with a Reader.")
@@ -130,10 +138,8 @@ class FieldTransform(Transform):
     def _axis(self, table: Table, name: str, column: Column, axis: int | str, *, resizes: bool = False) -> int:
         """The axis of each sample, counted from the first."""
         shape = column.shape
-        try:
+        with self._named_errors():
             number = axis_number(table.schema, name, axis, shape)
-        except DataError as error:
-            raise self._error(str(error)) from None
         if not -len(shape) <= number < len(shape):
             raise self._error(f"field {name!r} has shape {shape}, with no axis {axis}.")
         if isinstance(column, Joined) and number >= 0:

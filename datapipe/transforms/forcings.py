@@ -17,7 +17,7 @@ from datapipe.base.schema import FieldInfo, Schema, derived
 from datapipe.transforms.arithmetic import as_arrays, cached_blocks
 from datapipe.transforms.packing import permuted
 from datapipe.transforms.places import Coordinate, Given, Places
-from datapipe.transforms.planned import PlannedTransform
+from datapipe.transforms.planned import PlannedTransform, in_part
 from datapipe.transforms.table import Table
 
 
@@ -35,10 +35,6 @@ class _Plan(NamedTuple):
 
     def axes(self, name: str) -> list[int]:
         return sorted({axis for coordinate in self.coordinates(name) for axis in coordinate.axes})
-
-
-def _in_part(part: str | None, name: str) -> str:
-    return f"{part}/{name}" if part else name
 
 
 class Forcings(PlannedTransform[_Plan]):
@@ -72,8 +68,8 @@ class Forcings(PlannedTransform[_Plan]):
         return degrees(value, f"Forcings: {role}", limit)
 
     def _planned(self, schema: Schema) -> _Plan:
-        parts = [part for part in ("input", "target", None) if _in_part(part, "date") in schema]
-        dates = [schema[_in_part(part, "date")] for part in parts]
+        parts = [part for part in ("input", "target", None) if in_part(part, "date") in schema]
+        dates = [schema[in_part(part, "date")] for part in parts]
         if not dates:
             raise self._error("the samples have no field 'date'. Build the reader with dates=True.")
         if any(info.calendar is None or info.dtype not in (None, torch.int64) for info in dates):
@@ -82,14 +78,12 @@ class Forcings(PlannedTransform[_Plan]):
                 "calendars, give each member its own Forcings. A custom reader declares FieldInfo(calendar=...)."
             )
         calendar = one_of("Forcings: the calendar", calendar_name(dates[0].calendar), CALENDARS)
-        if taken := [own for part in parts for name in self.names if (own := _in_part(part, name)) in schema]:
+        if taken := [own for part in parts for name in self.names if (own := in_part(part, name)) in schema]:
             raise self._error(f"{taken[0]!r} is a field already. Leave it out of names, or of the reader's fields.")
         if all(name.startswith("year") for name in self.names):
             return _Plan(parts, calendar, None)
-        try:
+        with self._named_errors():
             return _Plan(parts, calendar, Places.of(schema, self._latitude, self._longitude))
-        except DataError as error:
-            raise self._error(str(error)) from None
 
     def output_schema(self, schema: Schema) -> Schema:
         try:
@@ -100,9 +94,9 @@ class Forcings(PlannedTransform[_Plan]):
             return schema
         grid = plan.places.grid if plan.places else FieldInfo()
         for part in plan.parts:
-            date = schema[_in_part(part, "date")]
+            date = schema[in_part(part, "date")]
             for name in self.names:
-                axes, key = plan.axes(name), _in_part(part, name)
+                axes, key = plan.axes(name), in_part(part, name)
                 shape = (*(date.shape or ()), *((grid.shape or ())[axis] for axis in axes))
                 dims = (*date.dims, *(grid.dims[axis] for axis in axes))
                 info = FieldInfo(dtype=torch.float32, shape=shape, dims=dims, labels=grid.labels, part=part)
@@ -113,9 +107,9 @@ class Forcings(PlannedTransform[_Plan]):
     def _apply(self, table: Table) -> None:
         plan, made = self._plan_for(table), dict[str, Column]()
         for part in plan.parts:
-            dates = self._get(table, _in_part(part, "date"))
+            dates = self._get(table, in_part(part, "date"))
             for name in self.names:
-                made[_in_part(part, name)] = self._column(table, plan, part, name, dates)
+                made[in_part(part, name)] = self._column(table, plan, part, name, dates)
         table.update(made)
 
     def _column(self, table: Table, plan: _Plan, part: str | None, name: str, dates: Column) -> Column:
@@ -154,7 +148,7 @@ class Forcings(PlannedTransform[_Plan]):
         except ValueError:
             found = " and ".join(str(tuple(own.shape[1:])) for own in given[1:])
             raise self._error(f"the coordinates have the shapes {found}, so they are not of one grid.") from None
-        out = table.place_of(_in_part(part, name), shape, torch.float32) if whole else None
+        out = table.place_of(in_part(part, name), shape, torch.float32) if whole else None
         out = table.empty(shape, torch.float32, device) if out is None else out
         if xp is torch:
             return out.copy_(_forcing(torch, name, plan.calendar, seconds, *angles))

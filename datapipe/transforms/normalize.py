@@ -117,16 +117,12 @@ class Normalize(FieldTransform):
         return schema.with_fields({name: schema[name].replace(normalized=True) for name in scaled if name in schema})
 
     def _placed(self, scaling: Scaling, schema: Schema, name: str) -> Placement:
-        try:
+        with self._named_errors():
             return scaling.placed(schema, name)
-        except DataError as error:
-            raise self._error(str(error)) from None
 
     def _check_lengths(self, scaling: Scaling, placement: Placement, shape: Sequence[int | None], name: str) -> None:
-        try:
+        with self._named_errors():
             check_lengths(scaling.center.shape, *placement, shape, name)
-        except DataError as error:
-            raise self._error(str(error)) from None
 
     def _placement(self, table: Table, name: str, column: Column, scaling: Scaling) -> Placement:
         schema, ndim = table.schema, len(column.shape)

@@ -16,6 +16,10 @@ def frame_name(name: str, info: FieldInfo) -> str:
     return name if info.part is None else f"/{name}".replace(f"/{info.part}/", "/", 1)[1:]
 
 
+def in_part(part: str | None, name: str) -> str:
+    return f"{part}/{name}" if part else name
+
+
 def frame_of(info: FieldInfo) -> FieldInfo:
     """The field without a window's time axis."""
     if info.part is None or not info.shape:

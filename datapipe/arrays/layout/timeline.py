@@ -14,7 +14,7 @@ from datapipe.base.runs import offsets_of, run_holding
 from datapipe.selection.windows import TimeWindow
 
 _WAY_OUT = 'Set the window\'s max_gap to the longest step that it may span, or to float("inf") to ignore the times.'
-_MONTHS_DIFFER = 0.12
+MONTHS_DIFFER = 0.12
 
 FileTimes = Mapping[str, Times]
 """A file's times, by the part of a dict that has them."""
@@ -214,7 +214,7 @@ def _in_usual_steps(series: _Series, usual: Mapping[str, float]) -> np.ndarray:
     ratios = series.steps / step
     missing = ratios > 1.5
     # Where most steps look like gaps, it is the shortest that is the odd one.
-    if (np.abs(ratios / np.round(ratios) - 1) > _MONTHS_DIFFER).any() or missing.sum() > max(2, len(missing) / 2):
+    if (np.abs(ratios / np.round(ratios) - 1) > MONTHS_DIFFER).any() or missing.sum() > max(2, len(missing) / 2):
         raise DataError(
             f"{series.first.place}: time steps are uneven, from {step:g} to {series.steps.max():g}, so gaps can't be "
             f"told from long steps. {_WAY_OUT}"
@@ -232,5 +232,5 @@ def _compare_steps(series: Sequence[_Series], usual: Mapping[str, float], warn: 
         dated = scale_and_origin(times.units, times.calendar)
         size, shown = step * (dated[0] if dated else 1), f"{step:g} {times.units.partition(' since ')[0]}".strip()
         other, other_shown, place = seen.setdefault("dates" if dated else times.units, (size, shown, times.place))
-        if abs(size / other - 1) > _MONTHS_DIFFER:
+        if abs(size / other - 1) > MONTHS_DIFFER:
             warn("steps", f"{times.place}: time steps are {shown} apart, and in {place} {other_shown}.")
